@@ -1,0 +1,51 @@
+"""A checked call of `attention`, as every backend receives it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.ops.documents import Past
+
+# The output, and each row's log-sum-exp (`-inf` for padding), which may be None unless the call asks for it.
+Attended = tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"] | None]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Which tokens of its past a query sees. `window` is None if it would hide nothing."""
+
+    window: int | None = None
+    sink_tokens: int = 0
+    global_every: int | None = None
+
+    def window_start(self, past: Past) -> Int[Array, "batch time"]:
+        return past.first if self.window is None else jnp.maximum(past.first, past.last - self.window + 1)
+
+    def visible(self, past: Past, slots: Int[Array, " keys"]) -> Bool[Array, "batch time keys"]:
+        position = slots - past.first[..., None]
+        seen = slots >= self.window_start(past)[..., None]
+        if self.sink_tokens:
+            seen |= position < self.sink_tokens
+        if self.global_every:
+            seen |= position % self.global_every == 0
+        return seen & past.holds(slots)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionCall:
+    q: Float[Array, "batch time heads dim"]
+    k: Float[Array, "batch keys key_heads dim"]
+    v: Float[Array, "batch keys key_heads value"]
+    past: Past
+    pattern: Pattern
+    sink_logits: Float[Array, "batch heads"] | None
+    scale: float = dataclasses.field(metadata={"static": True})
+    softcap: float | None = dataclasses.field(metadata={"static": True})
+    return_lse: bool = dataclasses.field(metadata={"static": True})
+    # `past` already says all that these two do. Without either, query t has slots 0 to t.
+    packed: bool = dataclasses.field(metadata={"static": True})
+    offset: bool = dataclasses.field(metadata={"static": True})

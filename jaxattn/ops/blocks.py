@@ -1,0 +1,29 @@
+"""Cutting the time axis into blocks, and the arithmetic that blocked code shares."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+
+def pad_time(x: Shaped[Array, "batch time ..."], multiple: int, fill: float = 0) -> Shaped[Array, "batch padded ..."]:
+    widths = [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, widths, constant_values=fill)
+
+
+def to_blocks(x: Shaped[Array, "batch time ..."], size: int, fill: float = 0) -> Shaped[Array, "blocks batch size ..."]:
+    return pad_time(x, size, fill).reshape(x.shape[0], -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+
+def from_blocks(x: Shaped[Array, "blocks batch size ..."], length: int) -> Shaped[Array, "batch length ..."]:
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
+
+
+def wide(dtype: jnp.dtype) -> jnp.dtype:
+    """The type of sums and states: float32, or float64 for float64 inputs."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def contract(equation: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+    """An einsum that accumulates wide. Accelerators round float32 operands unless asked not to."""
+    precision = lax.Precision.HIGHEST if a.dtype.itemsize > 2 else None
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=wide(a.dtype))

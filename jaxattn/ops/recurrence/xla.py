@@ -1,0 +1,95 @@
+"""The recurrences in chunks: matrix products inside a chunk, and a scan that carries the state between chunks.
+
+Log decays are only ever summed over the tokens that they span, never subtracted. So no exponent is positive, no
+precision is lost after a strong decay, and a document's start is just a decay too strong for anything to survive.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxattn.ops.blocks import from_blocks, to_blocks
+from jaxattn.ops.recurrence.call import Recurred, RecurrenceCall
+
+Chunks = Float[Array, "*leading size channels"]
+Pairs = Float[Array, "*leading size size"]
+State = Float[Array, "batch heads key value"]
+Matmul = Callable[[Array, Array], Array]
+
+_FORGET = -1e30
+
+
+def _recur(call: RecurrenceCall) -> Recurred:
+    length, heads = call.v.shape[1:3]
+    size = min(32 if jax.default_backend() == "cpu" else 64, 1 << (length - 1).bit_length())
+    # 16-bit inputs are no better than an accelerator's fast float32 product.
+    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST if call.v.dtype.itemsize > 2 else None)
+
+    def to_chunks(x: Float[Array, "batch time heads channels"]) -> Chunks:
+        return to_blocks(jnp.repeat(x, heads // x.shape[2], axis=2), size).swapaxes(2, 3).astype(call.state.dtype)
+
+    log_decay = jnp.zeros_like(call.v[..., :1], call.state.dtype) if call.log_decay is None else call.log_decay
+    if call.resets is not None:
+        log_decay = jnp.where(call.resets[..., None, None], _FORGET, log_decay)
+    q, k, v, log_decay = map(to_chunks, (call.q, call.k, call.v, log_decay))
+    from_start, to_end = jnp.exp(_sum_through(log_decay)), jnp.exp(_sum_after(log_decay))
+    pairs = _pairs_per_head if log_decay.shape[-1] == 1 else jax.checkpoint(_pairs_per_channel, static_argnums=3)
+
+    # A chunk that starts from state S writes the values `v - erased @ S`.
+    erased = None
+    if call.beta is not None:
+        beta = to_chunks(call.beta[..., None])
+        targets = beta * jnp.concatenate([v, k * from_start], axis=-1)
+        solved = solve_triangular(beta * pairs(k, k, log_decay, matmul), targets, lower=True, unit_diagonal=True)
+        v, erased = jnp.split(solved, [v.shape[-1]], axis=-1)
+
+    def step(state: State, chunk: tuple) -> tuple[State, tuple[State, Chunks]]:
+        k, v, erased, kept = chunk
+        written = v if erased is None else v - matmul(erased, state)
+        return kept * state + matmul(k.mT, written), (state, written)
+
+    state, (states, written) = lax.scan(step, call.state, (k * to_end, v, erased, from_start[..., -1, :, None]))
+    out = call.scale * (matmul(q * from_start, states) + matmul(pairs(q, k, log_decay, matmul), written))
+    return from_blocks(out.swapaxes(2, 3), length).astype(call.v.dtype), state
+
+
+def _sum_through(log_decay: Chunks) -> Chunks:
+    """For each token, the sum up to and including it."""
+    return jnp.cumsum(log_decay, axis=-2)
+
+
+def _sum_after(log_decay: Chunks) -> Chunks:
+    """For each token, the sum over those that follow it."""
+    following = jnp.concatenate([log_decay[..., 1:, :], jnp.zeros_like(log_decay[..., :1, :])], axis=-2)
+    return lax.cumsum(following, axis=log_decay.ndim - 2, reverse=True)
+
+
+def _pairs_per_head(q: Chunks, k: Chunks, log_decay: Chunks, matmul: Matmul) -> Pairs:
+    """`q[i] . k[j]`, decayed from `j` to `i`, for `j <= i`."""
+    size = q.shape[-2]
+    between = _sum_through(jnp.where(jnp.tri(size, k=-1, dtype=bool), log_decay, 0))
+    return jnp.tril(matmul(q, k.mT) * jnp.exp(between))
+
+
+def _pairs_per_channel(q: Chunks, k: Chunks, log_decay: Chunks, matmul: Matmul) -> Pairs:
+    """The same where the decay can't leave the dot product.
+
+    Each pair straddles the middle of exactly one block of 2, 4, 8, ... tokens. Decaying `k` forward and `q` back to
+    that middle keeps both factors at or below one.
+    """
+    size = q.shape[-2]
+    i, j = jnp.indices((size, size), sparse=True)
+    pairs = jnp.where(i == j, (q * k).sum(-1, keepdims=True), 0)
+    for level in range(size.bit_length() - 1):
+        halves = log_decay.reshape(*log_decay.shape[:-2], -1, 1 << level, log_decay.shape[-1])
+        back, forward = (jnp.exp(total(halves)).reshape(q.shape) for total in (_sum_through, _sum_after))
+        pairs = jnp.where((i > j) & ((i ^ j) >> level == 1), matmul(q * back, (k * forward).mT), pairs)
+    return pairs
+
+
+linear_attention = delta_rule = _recur

@@ -1,0 +1,17 @@
+"""A softmax over a masked row that may be empty."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+
+def masked_softmax(
+    scores: Float[Array, "*rows keys"], visible: Bool[Array, "*#rows keys"]
+) -> tuple[Float[Array, "*rows keys"], Float[Array, " *rows"]]:
+    """The weights and their log-sum-exp. An empty row gives zeros and `-inf`, with finite gradients."""
+    scores = jnp.where(visible, scores, -jnp.inf)
+    top = lax.stop_gradient(scores).max(-1, keepdims=True)
+    empty = top == -jnp.inf
+    weights = jnp.exp(scores - jnp.where(empty, 0, top))
+    total = jnp.where(empty, 1, weights.sum(-1, keepdims=True))
+    return weights / total, (top + jnp.log(total))[..., 0]

@@ -1,0 +1,134 @@
+"""DeepSeek Sparse Attention: a cheap indexer chooses tokens, and attention reads only those."""
+
+from typing import Any, Literal, overload
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxattn.ops.backends import Backend, dispatch
+from jaxattn.ops.checks import check_count, check_groups, check_integers, check_shapes, common_float, scale_or_default
+from jaxattn.ops.documents import Past, past_of_queries
+from jaxattn.ops.sparse.call import Indexer, IndexerLossCall, SelectionCall, SparseAttentionCall
+
+_BACKENDS: tuple[Backend, ...] = ("xla", "reference")
+
+
+def select_tokens(
+    index_q: Float[Array, "batch time index_heads index_dim"],
+    index_k: Float[Array, "batch keys index_dim"],
+    index_w: Float[Array, "batch time index_heads"],
+    *,
+    top_k: int,
+    segment_ids: Int[Array, "batch keys"] | None = None,
+    q_offset: int | Int[Array, "*#batch"] | None = None,
+    backend: Backend = "auto",
+) -> Int[Array, "batch time top_k"]:
+    """The key slots of each query's best `top_k` tokens, in any order, and `-1` where its past has fewer.
+
+    Token `s` scores `I[t, s] = sum_j index_w[t, j] * relu(index_q[t, j] . index_k[s])`, in float32. Ties go to the
+    later token. `segment_ids`, `q_offset` and `backend` are those of `attention`.
+    """
+    check_count("top_k", top_k)
+    sizes = check_shapes(**_indexer_layout(index_q, index_k, index_w), segment_ids=(segment_ids, "batch keys"))
+    past = past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset)
+    call = SelectionCall(lax.stop_gradient(_indexer(index_q, index_k, index_w)), past, int(top_k))
+    return dispatch(__package__, "select_tokens", _BACKENDS, backend, call)
+
+
+@overload
+def sparse_attention(
+    q: Array, k: Array, v: Array, indices: Array, *, return_lse: Literal[True], **keywords: Any
+) -> tuple[Array, Array]: ...
+@overload
+def sparse_attention(
+    q: Array, k: Array, v: Array, indices: Array, *, return_lse: Literal[False] = ..., **keywords: Any
+) -> Array: ...
+def sparse_attention(  # type: ignore[misc]
+    q: Float[Array, "batch time heads dim"],
+    k: Float[Array, "batch keys key_heads dim"],
+    v: Float[Array, "batch keys key_heads value"],
+    indices: Int[Array, "batch time top_k"],
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Float[Array, "batch time heads value"] | tuple[Array, Float[Array, "batch time heads"]]:
+    """Attention over the distinct key slots in `indices`, which all heads share. A query with none outputs zeros.
+
+    The indices alone decide what is seen: `-1`, like any slot outside the keys, is no token. The keywords are those
+    of `attention`.
+    """
+    sizes = check_shapes(
+        q=(q, "batch time heads dim"),
+        k=(k, "batch keys key_heads dim"),
+        v=(v, "batch keys key_heads value"),
+        indices=(indices, "batch time top_k"),
+    )
+    check_groups(sizes)
+    q, k, v = common_float(q, k, v)
+    call = SparseAttentionCall(q, k, v, _slots(indices, sizes["keys"]), scale_or_default(scale, q))
+    out, lse = dispatch(__package__, "sparse_attention", _BACKENDS, backend, call)
+    return (out, lse) if return_lse else out
+
+
+def indexer_loss(
+    index_q: Float[Array, "batch time index_heads index_dim"],
+    index_k: Float[Array, "batch keys index_dim"],
+    index_w: Float[Array, "batch time index_heads"],
+    q: Float[Array, "batch time heads dim"],
+    k: Float[Array, "batch keys key_heads dim"],
+    *,
+    indices: Int[Array, "batch time top_k"] | None = None,
+    segment_ids: Int[Array, "batch keys"] | None = None,
+    scale: float | None = None,
+    q_offset: int | Int[Array, "*#batch"] | None = None,
+    lse: Float[Array, "batch time heads"] | None = None,
+    backend: Backend = "auto",
+) -> Float[Array, "batch time"]:
+    """Each query's `KL(target || softmax(I))`, in float32, with `I` as in `select_tokens`. Padding gives zero.
+
+    The target is each head's attention over the same keys, averaged over heads. No gradient reaches `q` or `k`.
+
+    Args:
+        indices: The keys that the KL runs over. None is the document's whole past.
+        lse: The log-sum-exp of the attention over those keys, which saves computing it again.
+
+    The other keywords are those of `attention`.
+    """
+    sizes = check_shapes(
+        **_indexer_layout(index_q, index_k, index_w),
+        q=(q, "batch time heads dim"),
+        k=(k, "batch keys key_heads dim"),
+        indices=(indices, "batch time top_k"),
+        segment_ids=(segment_ids, "batch keys"),
+        lse=(lse, "batch time heads"),
+    )
+    check_groups(sizes)
+    support: Array | Past
+    if indices is not None and segment_ids is None and q_offset is None:
+        support = _slots(indices, sizes["keys"])
+    else:
+        support = past = past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset)
+        if indices is not None:
+            support = jnp.where((past.first <= past.last)[..., None], _slots(indices, sizes["keys"]), -1)
+    (q, k), lse = lax.stop_gradient((common_float(q, k), lse))
+    call = IndexerLossCall(_indexer(index_q, index_k, index_w), q, k, support, lse, scale_or_default(scale, q))
+    return dispatch(__package__, "indexer_loss", _BACKENDS, backend, call)
+
+
+def _indexer_layout(index_q: Array, index_k: Array, index_w: Array) -> dict[str, tuple[Array, str]]:
+    return {
+        "index_q": (index_q, "batch time index_heads index_dim"),
+        "index_k": (index_k, "batch keys index_dim"),
+        "index_w": (index_w, "batch time index_heads"),
+    }
+
+
+def _indexer(index_q: Array, index_k: Array, index_w: Array) -> Indexer:
+    return Indexer(*common_float(index_q, index_k), *common_float(index_w))
+
+
+def _slots(indices: Array, keys: int) -> Int[Array, "batch time top_k"]:
+    check_integers("indices", indices)
+    return jnp.where((indices >= 0) & (indices < keys), indices.astype(jnp.int32), -1)

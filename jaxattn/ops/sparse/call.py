@@ -1,0 +1,44 @@
+"""Checked calls of the sparse ops, as every backend receives them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from jaxattn.ops.documents import Past
+
+
+class Indexer(NamedTuple):
+    q: Float[Array, "batch time index_heads index_dim"]
+    k: Float[Array, "batch keys index_dim"]
+    w: Float[Array, "batch time index_heads"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SelectionCall:
+    indexer: Indexer
+    past: Past
+    top_k: int = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SparseAttentionCall:
+    q: Float[Array, "batch time heads dim"]
+    k: Float[Array, "batch keys key_heads dim"]
+    v: Float[Array, "batch keys key_heads value"]
+    indices: Int[Array, "batch time top_k"]  # a key slot, or -1
+    scale: float = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexerLossCall:
+    indexer: Indexer
+    q: Float[Array, "batch time heads dim"]
+    k: Float[Array, "batch keys key_heads dim"]
+    support: Int[Array, "batch time top_k"] | Past  # the keys that the KL runs over
+    lse: Float[Array, "batch time heads"] | None
+    scale: float = dataclasses.field(metadata={"static": True})

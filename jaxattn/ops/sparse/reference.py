@@ -1,0 +1,44 @@
+"""The sparse ops by their definition: dense scores under a mask."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.ops.blocks import contract, wide
+from jaxattn.ops.documents import Past
+from jaxattn.ops.softmax import masked_softmax
+from jaxattn.ops.sparse.call import IndexerLossCall, SelectionCall, SparseAttentionCall
+from jaxattn.ops.sparse.scores import divergence, index_scores
+
+
+def select_tokens(call: SelectionCall) -> Int[Array, "batch time top_k"]:
+    visible = call.past.holds(jnp.arange(call.indexer.k.shape[1]))
+    # The sort is stable, so reversing it puts the later of two equal tokens first.
+    best = jnp.lexsort((index_scores(*call.indexer), visible))[..., ::-1][..., : call.top_k]
+    best = jnp.where(jnp.take_along_axis(visible, best, axis=-1), best, -1).astype(jnp.int32)
+    return jnp.pad(best, [(0, 0), (0, 0), (0, call.top_k - best.shape[-1])], constant_values=-1)
+
+
+def sparse_attention(
+    call: SparseAttentionCall,
+) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"]]:
+    visible = _mask(call.indices, call.k.shape[1])
+    weights, lse = masked_softmax(_logits(call.q, call.k, call.scale), visible[:, :, None])
+    return contract("bths,bshd->bthd", weights, _per_head(call.v, call.q)).astype(call.q.dtype), lse
+
+
+def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
+    visible = _mask(call.support, call.k.shape[1])
+    return divergence(index_scores(*call.indexer), _logits(call.q, call.k, call.scale), call.lse, visible)
+
+
+def _mask(support: Int[Array, "batch time top_k"] | Past, keys: int) -> Bool[Array, "batch time keys"]:
+    slots = jnp.arange(keys)
+    return support.holds(slots) if isinstance(support, Past) else (support[..., None] == slots).any(-2)
+
+
+def _per_head(x: Float[Array, "batch keys _ dim"], q: Array) -> Float[Array, "batch keys heads dim"]:
+    return jnp.repeat(x, q.shape[2] // x.shape[2], axis=2).astype(wide(x.dtype))
+
+
+def _logits(q: Array, k: Array, scale: float) -> Float[Array, "batch time heads keys"]:
+    return scale * contract("bthd,bshd->bths", q.astype(wide(q.dtype)), _per_head(k, q))

@@ -1,0 +1,176 @@
+"""Every backend of `attention` against the reference, and against answers known by hand."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import ops
+from tests.ops.harness import TOLERANCE, assert_close, assert_matches_reference, normal, running, segments
+
+# What each backend must refuse. It has to pass every case that uses none of these.
+REFUSES = {
+    "reference": set(),
+    "xla": set(),
+    "cudnn": {
+        "segment_ids",
+        "q_offset",
+        "sink_tokens",
+        "global_every",
+        "sink_logits",
+        "softcap",
+        "return_lse",
+        "value",
+    },
+    "mosaic_gpu": {"sink_tokens", "global_every", "softcap", "value"},
+}
+DTYPE = {"reference": "float32", "xla": "float32", "cudnn": "bfloat16", "mosaic_gpu": "bfloat16"}
+
+CASES = {
+    "causal": dict(length=200),
+    "one token": dict(length=1, return_lse=True),
+    "window": dict(length=330, window=70),
+    "grouped heads of 128": dict(length=140, heads=4, key_heads=2, dim=128, window=100),
+    "packed": dict(length=260, segment_ids=segments([-3, 125, 1, 100, -31], [64, 196]), return_lse=True),
+    "packed window": dict(length=300, heads=2, window=40, segment_ids=segments([150, 20, 130])),
+    "offset": dict(length=70, keys=200, q_offset=130, window=90),
+    "offset by row": dict(
+        length=5, keys=150, q_offset=jnp.array([145, 8]), segment_ids=segments([100, 50], [-10, 140]), return_lse=True
+    ),
+    "sink logits": dict(length=70, heads=2, sink_logits=True, segment_ids=segments([60, -10]), return_lse=True),
+    "sink tokens": dict(length=300, window=20, sink_tokens=3, segment_ids=segments([-30, 200, 70])),
+    "global tokens": dict(length=300, window=20, global_every=50, segment_ids=segments([33, 267])),
+    "softcap": dict(length=100, softcap=1.5, scale=0.3, sink_logits=True),
+    "values of their own size": dict(length=70, value=24),
+}
+
+
+def backends(*needs):
+    return pytest.mark.parametrize("backend", [name for name, refused in REFUSES.items() if not refused & {*needs}])
+
+
+def arguments(dtype, length, keys=None, heads=1, key_heads=1, dim=64, value=None, sink_logits=False, **keywords):
+    batch, keys = len(keywords.get("segment_ids", [0])), keys or length
+    inputs = {
+        "q": normal(0, batch, length, heads, dim, dtype=dtype),
+        "k": normal(1, batch, keys, key_heads, dim, dtype=dtype),
+        "v": normal(2, batch, keys, key_heads, value or dim, dtype=dtype),
+    }
+    if sink_logits:
+        inputs["sink_logits"] = 1 + normal(3, heads)
+    return inputs, keywords
+
+
+def attend(backend, inputs, **keywords):
+    with running(backend):
+        return jax.block_until_ready(ops.attention(**inputs, **keywords, backend=backend))
+
+
+def ramp(backend, length):
+    v = jnp.broadcast_to(jnp.arange(length, dtype=DTYPE[backend])[:, None, None], (1, length, 1, 64))
+    return {"q": jnp.zeros_like(v), "k": jnp.ones_like(v), "v": v}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "backend, dtype", [("xla", "float32"), ("xla", "bfloat16"), ("cudnn", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+)
+def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, case):
+    inputs, keywords = arguments(dtype, **CASES[case])
+    if refused := REFUSES[backend] & CASES[case].keys():
+        with pytest.raises(ValueError, match=f"{backend} backend of attention can't do .*{min(refused)}"):
+            ops.attention(**inputs, **keywords, backend=backend)
+    else:
+        result = assert_matches_reference(ops.attention, backend, inputs, **keywords)
+        assert jax.tree.leaves(result["outputs"])[0].dtype == dtype
+
+
+@backends()
+def test_a_window_includes_the_token_itself(backend):
+    inputs = ramp(backend, 12)
+    assert attend(backend, inputs, window=4)[0, 9, 0, 0] == 7.5
+    chex.assert_trees_all_equal(attend(backend, inputs, window=1), inputs["v"])
+
+
+@backends()
+@pytest.mark.parametrize("length", [1, 63, 65, 192])
+def test_any_length(backend, length):
+    out = attend(backend, ramp(backend, length))
+    np.testing.assert_allclose(out[0, :, 0, 0].astype("float32"), np.arange(length) / 2, rtol=1e-5)
+
+
+@backends()
+def test_a_window_wider_than_the_text_is_causal_attention_exactly(backend):
+    inputs, _ = arguments(DTYPE[backend], 70)
+    chex.assert_trees_all_equal(attend(backend, inputs, window=70), attend(backend, inputs))
+
+
+@backends()
+def test_tokens_outside_the_window_have_exactly_no_effect(backend):
+    inputs, _ = arguments(DTYPE[backend], 100)
+    changed = {name: x.at[:, :50].multiply(-30) for name, x in inputs.items()}
+    before, after = attend(backend, inputs, window=10), attend(backend, changed, window=10)
+    chex.assert_trees_all_equal(before[:, 59:], after[:, 59:])
+    assert (before[:, 58] != after[:, 58]).any()
+
+
+@backends()
+def test_the_future_changes_no_bit(backend):
+    inputs, _ = arguments(DTYPE[backend], 70)
+    changed = {name: x.at[:, 6:].multiply(-30) for name, x in inputs.items()}
+    chex.assert_trees_all_equal(attend(backend, inputs)[:, :6], attend(backend, changed)[:, :6])
+
+
+@backends("segment_ids")
+def test_a_row_of_padding(backend):
+    inputs, keywords = arguments(DTYPE[backend], 20, segment_ids=segments([20], [-20]))
+    result = assert_matches_reference(ops.attention, backend, inputs, **keywords)
+    chex.assert_tree_all_finite(result)
+    assert not any(x[1].any() for x in jax.tree.leaves(result))
+    alone = attend(backend, {name: x[:1] for name, x in inputs.items()})
+    assert_close(result["outputs"][:1], alone, 1e-6)
+
+
+@backends("sink_logits")
+def test_sink_logit_gradients(backend):
+    one = jnp.zeros((1, 1, 1, 64), DTYPE[backend]).at[..., 0].set(1)
+
+    def first(q, k, sink):
+        return ops.attention(q, k, one, sink_logits=sink, scale=1, backend=backend)[0, 0, 0, 0].astype("float32")
+
+    with running(backend):
+        out, (dq, dk, dsink) = jax.value_and_grad(first, (0, 1, 2))(one, one, jnp.ones(1))
+        found = [float(x.ravel()[0]) for x in (out, dq, dk, dsink)]
+    np.testing.assert_allclose(found, [0.5, 0.25, 0.25, -0.25], rtol=1e-5)
+
+
+@backends("q_offset")
+def test_a_traced_offset_gives_the_rows_of_the_full_pass(backend):
+    inputs, _ = arguments(DTYPE[backend], 100)
+    piece = jax.jit(lambda q, at: ops.attention(q, inputs["k"], inputs["v"], window=30, q_offset=at, backend=backend))
+    with running(backend):
+        out = jax.block_until_ready(piece(inputs["q"][:, 61:68], 61))
+    assert_close(out, attend("reference", inputs, window=30)[:, 61:68], TOLERANCE[DTYPE[backend]])
+
+
+@backends()
+def test_vmap(backend):
+    inputs = {name: normal(seed, 2, 1, 40, 1, 64, dtype=DTYPE[backend]) for seed, name in enumerate("qkv")}
+
+    def mapped(q, k, v, backend):
+        return jax.vmap(lambda q, k, v: ops.attention(q, k, v, window=9, backend=backend))(q, k, v)
+
+    assert_matches_reference(mapped, backend, inputs)
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator's memory")
+@pytest.mark.parametrize("backend", ["xla", "cudnn", "mosaic_gpu"])
+def test_offsets_beyond_32_bits(backend):
+    x = jnp.tile(normal(0, 1, 65536, 32, 128, dtype="bfloat16"), (9, 1, 1, 1))
+    try:
+        out = attend(backend, {"q": x, "k": x, "v": x}, window=128)
+    except ValueError as refusal:
+        assert "2**31" in str(refusal)
+    else:
+        assert (out[8] == out[0]).all()

@@ -1,0 +1,195 @@
+"""Every backend of the two recurrences against the reference, and against answers known by hand."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import ops
+from tests.ops.harness import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    normal,
+    running,
+    segments,
+    values_and_gradients,
+)
+
+LINEAR = [("reference", "float32"), ("xla", "float32"), ("xla", "bfloat16")]
+DELTA = [*LINEAR, ("mosaic_gpu", "bfloat16")]
+BOTH = [("linear_attention", *row) for row in LINEAR] + [("delta_rule", *row) for row in DELTA]
+linear_backends = pytest.mark.parametrize("backend, dtype", LINEAR)
+delta_backends = pytest.mark.parametrize("backend, dtype", DELTA)
+all_backends = pytest.mark.parametrize("op, backend, dtype", BOTH)
+
+CASES = {
+    "no decay": dict(length=130, decay=None, state=False),
+    "one token": dict(length=1),
+    "63 tokens": dict(length=63),
+    "65 tokens, heads of 128": dict(length=65, key=128, value=128),
+    "192 tokens, wider values": dict(length=192, value=128),
+    "grouped heads": dict(length=70, heads=4, key_heads=2, scale=0.7),
+    "packed": dict(length=200, segment_ids=segments([-3, 61, 1, 100, 20, -15], [-70, 130])),
+    "decay per channel": dict(length=150, heads=2, decay="channel", segment_ids=segments([-2, 62, 1, 80, -5])),
+}
+
+
+def arguments(op, dtype, length, heads=1, key_heads=1, key=64, value=64, decay="head", state=True, **keywords):
+    batch = len(keywords.get("segment_ids", [0]))
+    k = np.asarray(normal(1, batch, length, key_heads, key))
+    inputs = {
+        "q": normal(0, batch, length, key_heads, key, dtype=dtype),
+        "k": jnp.asarray(k / np.linalg.norm(k, axis=-1, keepdims=True), dtype),
+        "v": normal(2, batch, length, heads, value, dtype=dtype),
+    }
+    if op == "delta_rule":
+        inputs["beta"] = jnp.asarray(1 / (1 + np.exp(normal(3, batch, length, heads))))
+    if decay:
+        channels = [key] if decay == "channel" else []
+        inputs["log_decay"] = jnp.asarray(-0.02 * np.exp(normal(4, batch, length, heads, *channels)))
+    if state:
+        inputs["state"] = normal(5, batch, heads, key, value)
+    return inputs, keywords
+
+
+def recur(op, backend, inputs, **keywords):
+    with running(backend):
+        return jax.block_until_ready(getattr(ops, op)(**inputs, **keywords, backend=backend))
+
+
+def one_key(length, dtype, v, **per_token):
+    """`q = k = e1` at every token."""
+    e1 = jnp.zeros((1, length, 1, 64), dtype).at[..., 0].set(1)
+    v = jnp.broadcast_to(jnp.asarray(v, dtype), e1.shape)
+    return {"q": e1, "k": e1, "v": v} | {name: jnp.full((1, length, 1), float(x)) for name, x in per_token.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("op, backend, dtype", [row for row in BOTH if row[1] != "reference"])
+def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, case):
+    inputs, keywords = arguments(op, dtype, **CASES[case])
+    if (backend, case) == ("mosaic_gpu", "decay per channel"):
+        with pytest.raises(ValueError, match=r"mosaic_gpu backend of delta_rule can't do .*decay per channel"):
+            ops.delta_rule(**inputs, **keywords, backend=backend)
+    else:
+        out, state = assert_matches_reference(getattr(ops, op), backend, inputs, **keywords)["outputs"]
+        assert (out.dtype, state.dtype) == (dtype, "float32")
+
+
+@all_backends
+def test_a_row_of_padding(op, backend, dtype):
+    inputs, keywords = arguments(op, dtype, 20, segment_ids=segments([20], [-20]))
+    result = assert_matches_reference(getattr(ops, op), backend, inputs, **keywords)
+    chex.assert_tree_all_finite(result)
+    out, state = result["outputs"]
+    assert not out[1].any()
+    chex.assert_trees_all_equal(state[1], inputs["state"][1])
+    assert_close((out[:1], state[:1]), recur(op, backend, {name: x[:1] for name, x in inputs.items()}), 1e-6)
+
+
+@all_backends
+def test_the_future_changes_no_bit(op, backend, dtype):
+    inputs, _ = arguments(op, dtype, 70, state=False)
+    changed = {name: x.at[:, 6:].set(x[:, :5:-1] * 0.7) for name, x in inputs.items()}
+    chex.assert_trees_all_equal(recur(op, backend, inputs)[0][:, :6], recur(op, backend, changed)[0][:, :6])
+
+
+@all_backends
+def test_an_earlier_document_changes_no_bit(op, backend, dtype):
+    inputs, keywords = arguments(op, dtype, 70, segment_ids=segments([11, 59]))
+    changed = {name: x.at[:, :11].multiply(0.3) for name, x in inputs.items()}
+    (before, state), (after, same) = (recur(op, backend, x, **keywords) for x in (inputs, changed))
+    chex.assert_trees_all_equal((before[:, 11:], state), (after[:, 11:], same))
+
+
+@all_backends
+def test_vmap(op, backend, dtype):
+    inputs, _ = arguments(op, dtype, 40)
+    inputs = {name: jnp.stack([x, x * 0.5]) for name, x in inputs.items()}
+
+    def mapped(backend, **inputs):
+        return jax.vmap(lambda inputs: getattr(ops, op)(**inputs, backend=backend))(inputs)
+
+    assert_matches_reference(mapped, backend, inputs)
+
+
+@pytest.mark.parametrize("log_decay", [-20, -1000])
+@pytest.mark.parametrize(
+    "backend, dtype, per_channel", [(*row, False) for row in DELTA] + [(*row, True) for row in LINEAR]
+)
+def test_strong_decay(backend, dtype, per_channel, log_decay):
+    inputs = one_key(64, dtype, normal(0, 1, 64, 1, 64), beta=0.5, log_decay=log_decay)
+    if per_channel:
+        inputs["log_decay"] = inputs["log_decay"][..., None] * (jnp.arange(64) < 32)
+    result = assert_matches_reference(ops.delta_rule, backend, inputs, scale=1)
+    chex.assert_tree_all_finite(result)
+    assert_close(result["outputs"][0], 0.5 * inputs["v"], 1e-6)
+
+
+@all_backends
+def test_weak_decay_after_strong_decay_keeps_its_precision(op, backend, dtype):
+    inputs, _ = arguments(op, dtype, 64)
+    inputs["log_decay"] = inputs["log_decay"].at[:, :10].set(-1e6).at[:, 3].set(-jnp.inf)
+    assert_matches_reference(getattr(ops, op), backend, inputs)
+
+
+@delta_backends
+def test_repeated_keys(backend, dtype):
+    inputs = one_key(128, dtype, normal(0, 1, 128, 1, 64), beta=1)
+    assert_close(recur("delta_rule", backend, inputs, scale=1)[0], inputs["v"], TOLERANCE[dtype])
+    out, _ = recur("delta_rule", backend, one_key(128, dtype, 1, beta=0.9), scale=1)
+    expected = 1 - 0.1 ** (np.arange(128) + 1)
+    np.testing.assert_allclose(out[0, :, 0, 0].astype("float32"), expected, rtol=TOLERANCE[dtype])
+
+
+@delta_backends
+def test_keys_nearly_alike(backend, dtype):
+    inputs = one_key(256, dtype, normal(0, 1, 256, 1, 64), beta=1, log_decay=-0.02)
+    k = inputs["k"] + 0.01 * normal(1, 1, 256, 1, 64)
+    inputs["q"] = inputs["k"] = (k / jnp.linalg.norm(k, axis=-1, keepdims=True)).astype(dtype)
+    with jax.enable_x64():
+        expected = recur("delta_rule", "reference", {name: x.astype("float64") for name, x in inputs.items()})
+    assert_close(recur("delta_rule", backend, inputs), expected, TOLERANCE[dtype])
+
+
+@linear_backends
+@pytest.mark.parametrize("length", [1, 63, 65, 192])
+def test_any_length(backend, dtype, length):
+    t = np.arange(length)
+    out, state = recur("linear_attention", backend, one_key(length, dtype, t[:, None, None]), scale=1)
+    np.testing.assert_allclose(out[0, :, 0, 0].astype("float32") / (t + 1), t / 2, rtol=TOLERANCE[dtype])
+    assert state[0, 0, 0, 0] == t.sum()
+
+
+@linear_backends
+def test_an_impulse_decays_across_chunks(backend, dtype):
+    inputs = one_key(200, dtype, np.eye(200, 1)[:, None], log_decay=np.log(0.9))
+    out, _ = recur("linear_attention", backend, inputs, scale=1)
+    np.testing.assert_allclose(out[0, :, 0, 0].astype("float32"), 0.9 ** np.arange(200), rtol=TOLERANCE[dtype])
+
+
+@linear_backends
+@pytest.mark.parametrize("lengths", [[5, 3], [64, 1, 63, 5]])
+def test_state_stops_at_a_document(backend, dtype, lengths):
+    inputs = one_key(sum(lengths), dtype, 1)
+    out, state = recur("linear_attention", backend, inputs, segment_ids=segments(lengths), scale=1)
+    assert out[0, :, 0, 0].tolist() == [count + 1 for length in lengths for count in range(length)]
+    assert state[0, 0, 0, 0] == lengths[-1]
+
+
+@all_backends
+def test_pieces_joined_by_the_state_give_the_whole(op, backend, dtype):
+    inputs, _ = arguments(op, dtype, 50)
+
+    def in_pieces(state, **inputs):
+        outs = []
+        for piece in (slice(0, 13), slice(13, 50)):
+            out, state = getattr(ops, op)(**{n: x[:, piece] for n, x in inputs.items()}, state=state, backend=backend)
+            outs.append(out)
+        return jnp.concatenate(outs, axis=1), state
+
+    with running(backend):
+        pieces = values_and_gradients(in_pieces, inputs)
+    assert_close(pieces, values_and_gradients(getattr(ops, op), inputs, backend="reference"), TOLERANCE[dtype])
