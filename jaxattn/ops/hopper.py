@@ -1,0 +1,86 @@
+"""What the Mosaic GPU kernels share: buffers and register layouts that suit `wgmma`, and the limits of the hardware."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Shaped
+
+# A reference to global or shared memory, or to a barrier. Pallas has no public type that covers their views.
+Ref = Any
+
+# How a warpgroup's registers hold a matrix, one value for each of its rows, and one for each of its columns.
+MATRIX = plgpu.Layout.WGMMA
+ROWS = MATRIX.reduce(1)
+COLUMNS = MATRIX.reduce(0)
+
+# Copies to and from a `swizzled` buffer move whole groups of rows, so the array's length must be a multiple of this.
+ROW_GROUP = 8
+# CUDA's limit on a grid's y and z. Pallas puts the last axis on x, the one before on y, and all others together on z.
+GRID_LIMIT = 65535
+
+
+def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
+    """Lane semantics take layouts as written; the default's search for them can run for minutes."""
+    return plgpu.CompilerParams(**{"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane} | overrides)
+
+
+def swizzled(shape: Sequence[int], dtype: DTypeLike) -> pl.MemoryRef:
+    """Shared memory whose last two axes `wgmma` can read, as they are or transposed."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(128, shape[-1] * itemsize)
+    transforms = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def transposed(buffer: Ref) -> Ref:
+    return buffer.transpose((1, 0))
+
+
+def matmul(
+    a: Ref | Float[Array, "rows inner"], b: Ref, plus: Float[Array, "rows columns"] | None = None
+) -> Float[Array, "rows columns"]:
+    """`a @ b + plus` in float32, awaited. `b` is in shared memory; `a` is there or in registers."""
+    if plus is not None:
+        return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(plus))
+
+    def product(accumulator: Ref) -> Float[Array, "rows columns"]:
+        plgpu.wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    return pl.run_scoped(product, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+
+def filled(shape: Sequence[int], value: float, layout: Any = MATRIX) -> Float[Array, "..."]:
+    """A float32 constant with a layout, as the start of a loop's carry needs."""
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def iota(shape: Sequence[int], axis: int) -> Shaped[Array, "rows columns"]:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+
+
+def per_row(x: Shaped[Array, " rows"], shape: Sequence[int]) -> Shaped[Array, "rows columns"]:
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), MATRIX)
+
+
+def per_column(x: Shaped[Array, " columns"], shape: Sequence[int]) -> Shaped[Array, "rows columns"]:
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), MATRIX)
+
+
+def unsupported_arrays(
+    *arrays: Shaped[Array, "batch time heads dim"], head_sizes: Sequence[int] = (64, 128)
+) -> list[str]:
+    """What keeps a kernel from taking these as the operands of its matmuls."""
+    sizes = " and ".join(map(str, head_sizes))
+    obstacles: dict[str, bool] = {}
+    for x in arrays:
+        obstacles[f"{x.dtype} inputs (only bfloat16 and float16)"] = x.dtype not in (jnp.bfloat16, jnp.float16)
+        obstacles[f"head size {x.shape[-1]} (only {sizes})"] = x.shape[-1] not in head_sizes
+    obstacles["arrays of 2**31 elements or more"] = any(x.size >= 2**31 for x in arrays)
+    return [name for name, applies in obstacles.items() if applies]
