@@ -1,0 +1,83 @@
+"""The few numbers that each token brings to the kernels: its beta, and its decays inside its chunk.
+
+Sums of log decays start again at a token that forgets everything, as the first of a document does. So nothing before
+such a token costs precision after it, or changes a bit there.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float
+
+from jaxattn.ops.hopper import COLUMNS, ROWS, Ref, iota, per_column, per_row
+from jaxattn.ops.recurrence.mosaic_gpu.tiles import CHUNK, PAIRS, Tile
+
+PerToken = Float[Array, "batch time heads"]
+PerChunk = Float[Array, "batch chunks heads size"]
+Table = Float[Array, "batch chunks heads gates size"]
+
+# The rows of a chunk's table.
+GATES = 5
+(
+    BETA,
+    FROM_START,  # what is left at the token of the state that the chunk started from
+    TO_END,  # what is left of the token at the chunk's end
+    FIRST,  # the earliest token of the chunk of which anything is left
+    LOG2_SINCE_FIRST,
+) = range(GATES)
+
+# The rows of its table of gradients. All but the first are for the logarithm of a decay.
+D_BETA, D_FROM_START, D_TO_END, D_BETWEEN, D_KEPT = range(GATES)
+
+# The exponential of anything lower is zero in float32.
+_FORGETS = -104.0
+
+
+def tabulate(beta: PerToken, log_decay: PerToken) -> Table:
+    beta, log_decay = (x.reshape(x.shape[0], -1, CHUNK, x.shape[2]).mT for x in (beta, log_decay))
+    i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
+    first = jnp.where((j <= i) & (log_decay[..., None, :] < _FORGETS), j, 0).max(-1)
+    rows = {
+        BETA: beta,
+        FROM_START: jnp.exp(_sum_where(j <= i, log_decay)),
+        TO_END: jnp.exp(_sum_where(j > i, log_decay)),
+        FIRST: first.astype(jnp.float32),
+        LOG2_SINCE_FIRST: _sum_where((first[..., None] < j) & (j <= i), log_decay) * math.log2(math.e),
+    }
+    return jnp.stack([rows[gate] for gate in range(GATES)], axis=-2)
+
+
+def gradients(d_table: Table) -> tuple[PerToken, PerToken]:
+    """Of beta and the log decay. A token's log decay collects from just the decays that span it, so nothing cancels."""
+    d = jnp.unstack(d_table, axis=-2)
+    i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
+    d_log_decay = d[D_BETWEEN] + _sum_where(j >= i, d[D_FROM_START]) + _sum_where(j < i, d[D_TO_END])
+    d_log_decay += d[D_KEPT].sum(-1, keepdims=True)
+    shape = d_table.shape[0], -1, d_table.shape[2]
+    return d[D_BETA].mT.reshape(shape), d_log_decay.mT.reshape(shape)
+
+
+def _sum_where(chosen: Bool[Array, "... size size"], x: PerChunk) -> PerChunk:
+    return jnp.where(chosen, x[..., None, :], 0).sum(-1)
+
+
+def for_rows(table: Ref, gate: int) -> Float[Array, " size"]:
+    return plgpu.load(table.at[gate], layout=ROWS)
+
+
+def for_columns(table: Ref, gate: int) -> Float[Array, " size"]:
+    return plgpu.load(table.at[gate], layout=COLUMNS)
+
+
+def kept(table: Ref) -> Float[Array, ""]:
+    """What is left of a state after the whole chunk."""
+    return table[FROM_START, CHUNK - 1]
+
+
+def between(table: Ref) -> Tile:
+    """What is left of token `j` at token `i`, and zero for `j > i`."""
+    i, j = iota(PAIRS, 0), iota(PAIRS, 1)
+    first = per_row(for_rows(table, FIRST).astype(jnp.int32), PAIRS)
+    log2 = per_row(for_rows(table, LOG2_SINCE_FIRST), PAIRS) - per_column(for_columns(table, LOG2_SINCE_FIRST), PAIRS)
+    return jnp.exp2(jnp.where((first <= j) & (j <= i), log2, -jnp.inf))

@@ -1,0 +1,120 @@
+"""Solves for what the tokens of a chunk erase of each other. One block takes one chunk of one head.
+
+    overlap = beta * between * (k @ k.T), below the diagonal
+    inverse = (I + overlap) ** -1
+    reads = (between * (q @ k.T)) @ inverse
+    writes = inverse.T @ (to_end * k)
+
+Where keys are alike, the last two are small differences of large terms. So their factors go to the tensor cores as two
+bfloat16 parts each, and only the results are rounded.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxattn.ops.hopper import Ref, compiler_params, iota, matmul, transposed
+from jaxattn.ops.recurrence.mosaic_gpu import gates
+from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
+    CHUNK,
+    PAIRS,
+    Place,
+    Tile,
+    Tokens,
+    below_diagonal,
+    buffer,
+    fetch,
+    narrow,
+    publish,
+    scale_rows,
+    send,
+    sum_of_products,
+)
+
+
+def solve(q: Tokens, k: Tokens, table: gates.Table, save: bool) -> tuple[Tokens, Tokens, Tokens | None]:
+    """Returns `reads`, `writes`, and with `save` the inverse."""
+    batch, chunks, heads = table.shape[:3]
+    key = k.shape[-1]
+    widths = [CHUNK, key, CHUNK] if save else [CHUNK, key]
+    outputs = [jax.ShapeDtypeStruct((batch, chunks * CHUNK, heads, width), k.dtype) for width in widths]
+    reads, writes, *inverse = plgpu.kernel(
+        _solve_chunk,
+        out_type=outputs,
+        scratch_types={
+            "q": buffer(CHUNK, key),
+            "k": buffer(CHUNK, key),
+            "table": plgpu.SMEM(table.shape[3:], table.dtype),
+            "parts": (buffer(*PAIRS), buffer(*PAIRS)),
+            "inverse_parts": (buffer(*PAIRS), buffer(*PAIRS)),
+            "k_ready": plgpu.Barrier(num_arrivals=2),
+            "q_ready": plgpu.Barrier(),
+        },
+        grid=(batch, chunks, heads),
+        grid_names=("batch", "chunk", "head"),
+        compiler_params=compiler_params(),
+        kernel_name="delta_rule_triangle",
+    )(q, k, table)
+    return reads, writes, inverse[0] if save else None
+
+
+def _solve_chunk(
+    q_gmem: Ref,
+    k_gmem: Ref,
+    table_gmem: Ref,
+    *outputs: Ref,
+    q: Ref,
+    k: Ref,
+    table: Ref,
+    parts: tuple[Ref, Ref],
+    inverse_parts: tuple[Ref, Ref],
+    k_ready: Ref,
+    q_ready: Ref,
+) -> None:
+    place = Place(lax.axis_index("batch"), lax.axis_index("chunk"), lax.axis_index("head"), table_gmem.shape[2])
+    fetch(k_ready, (place.tile(k_gmem), k), (place.tile(table_gmem), table))
+    fetch(q_ready, (place.tile(q_gmem), q))
+
+    plgpu.barrier_wait(k_ready)
+    between = gates.between(table)
+    overlap = scale_rows(below_diagonal(matmul(k, transposed(k)) * between), gates.for_rows(table, gates.BETA))
+    inverse = _invert(overlap, parts, inverse_parts[0])
+    publish(*zip(inverse_parts, _split(inverse)))
+    publish(*zip(parts, _split(scale_rows(inverse, gates.for_rows(table, gates.TO_END)))))
+
+    plgpu.barrier_wait(q_ready)
+    high, low = _split(matmul(q, transposed(k)) * between)
+    reads = sum_of_products((low, inverse_parts[0]), (high, inverse_parts[1]), (high, inverse_parts[0]))
+    inverse_parts[1][...] = narrow(reads)
+    q[...] = narrow(sum_of_products(*((transposed(part), k) for part in parts)))
+    send(*zip((inverse_parts[1], q, inverse_parts[0]), map(place.tile, outputs), strict=False))
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
+    """`(I + overlap) ** -1`, by forward substitution on diagonal blocks that double in size.
+
+    Given the inverses of the blocks of one size, a Newton step inside blocks of twice the size is exactly the
+    substitution that merges them. It also mends earlier rounding, so only one last step has to be precise.
+    """
+    i, j = iota(PAIRS, 0), iota(PAIRS, 1)
+    identity = (i == j).astype(jnp.float32)
+    publish(*zip(parts, _split(overlap)))
+
+    def newton_step(inverse: Tile, block: jax.Array | int, parts: tuple[Ref, ...]) -> Tile:
+        rounded = narrow(inverse)
+        publish((estimate, rounded))
+        inverse = rounded.astype(jnp.float32)
+        product = sum_of_products(*((rounded, part) for part in parts), plus=inverse)
+        residual = jnp.where(i ^ j < block, identity - product, 0.0)
+        return matmul(narrow(residual), estimate, plus=inverse)
+
+    inverse = identity - jnp.where(i ^ j < 2, overlap, 0.0)
+    inverse = lax.fori_loop(2, CHUNK.bit_length(), lambda level, x: newton_step(x, 1 << level, parts[:1]), inverse)
+    return newton_step(inverse, CHUNK, parts)
+
+
+def _split(x: Tile) -> tuple[Tile, Tile]:
+    high = narrow(x)
+    return high, narrow(x - high.astype(jnp.float32))
