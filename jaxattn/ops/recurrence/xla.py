@@ -53,7 +53,8 @@ def _recur(call: RecurrenceCall) -> Recurred:
         written = v if erased is None else v - matmul(erased, state)
         return kept * state + matmul(k.mT, written), (state, written)
 
-    state, (states, written) = lax.scan(step, call.state, (k * to_end, v, erased, from_start[..., -1, :, None]))
+    chunks: tuple = k * to_end, v, erased, from_start[..., -1, :, None]
+    state, (states, written) = lax.scan(step, call.state, chunks)
     out = call.scale * (matmul(q * from_start, states) + matmul(pairs(q, k, log_decay, matmul), written))
     return from_blocks(out.swapaxes(2, 3), length).astype(call.v.dtype), state
 

@@ -1,0 +1,4 @@
+# Gated DeltaNet in every layer.
+mixers:
+  delta: {kind: gated-deltanet}
+pattern: [delta]

@@ -1,0 +1,37 @@
+"""Errors whose message is all that a user needs, so the command line shows them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """A config, path or file is wrong."""
+
+
+class RunError(RuntimeError):
+    """A run can't go on."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The most similar choice. The last part of a dotted key counts most, so a key in the wrong section is found."""
+
+    def similarity(choice: str) -> float:
+        last = SequenceMatcher(None, word.lower().rpartition(".")[2], choice.lower().rpartition(".")[2]).ratio()
+        return SequenceMatcher(None, word.lower(), choice.lower()).ratio() + 2 * last
+
+    return max(choices, key=similarity)
+
+
+def unknown(what: str, word: str, choices: Iterable[str]) -> InputError:
+    return InputError(f"unknown {what} {word!r}; did you mean {nearest(word, choices)!r}?")
+
+
+def missing_path(what: str, path: Path) -> InputError:
+    """Names the path, and the nearest one that exists."""
+    absent = path
+    while not absent.parent.exists():
+        absent = absent.parent
+    siblings = [entry.name for entry in absent.parent.glob("[!.]*")]
+    hint = f"; the nearest is {str(absent.parent / nearest(absent.name, siblings))!r}" if siblings else ""
+    return InputError(f"{what} {str(path)!r} does not exist{hint}")
