@@ -1,0 +1,90 @@
+"""Packs a stream into rows. Every token is a target exactly once, predicted from its own document alone."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxattn.data.cache import Stream
+
+
+class Batch(NamedTuple):
+    inputs: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]
+    segment_ids: Int[np.ndarray, "batch time"]  # -1 is padding
+
+    @property
+    def tokens(self) -> int:
+        return int((self.segment_ids >= 0).sum())
+
+    def first_tokens(self, count: int) -> "Batch":
+        """The same batch, with padding after that many tokens."""
+        seen = np.cumsum(self.segment_ids >= 0).reshape(self.segment_ids.shape)
+        return self._replace(segment_ids=np.where(seen <= count, self.segment_ids, -1))
+
+    def with_rows(self, count: int) -> "Batch":
+        """The same batch, with rows of padding up to that many."""
+        widths = [(0, count - len(self.inputs)), (0, 0)]
+        segment_ids = np.pad(self.segment_ids, widths, constant_values=-1)
+        return Batch(np.pad(self.inputs, widths), np.pad(self.targets, widths), segment_ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    stream: Stream
+    length: int
+    start_token: int
+    packed: bool = True  # otherwise a row is one document, whatever it holds
+
+    def __len__(self) -> int:
+        return -(-len(self.stream.tokens) // self.length)
+
+    def read(self, rows: Int[np.ndarray, " batch"]) -> Batch:
+        places, documents, real = self._locate(rows)
+        ids = self.stream.tokens["id"]
+        inputs = np.where(self.stream.starts[documents] == places, self.start_token, ids[places - 1].astype(np.int32))
+        segment_ids = np.where(real, documents - documents[:, :1] if self.packed else 0, -1)
+        return Batch(inputs, ids[places].astype(np.int32), segment_ids.astype(np.int32))
+
+    def positions(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " tokens"]:
+        """Each real token's position in the part of its document that its row holds."""
+        places, documents, real = self._locate(rows)
+        begins = np.maximum(self.stream.starts[documents], places[:, :1]) if self.packed else places[:, :1]
+        return (places - begins)[real]
+
+    def position_counts(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " length"]:
+        """A histogram of `positions`, at a cost that grows with the documents and not the tokens."""
+        begins = rows.astype(np.int64) * self.length
+        ends = np.minimum(begins + self.length, len(self.stream.tokens))
+        starts = self.stream.starts if self.packed else self.stream.starts[:0]
+        inside = zip(starts.searchsorted(begins, "right"), starts.searchsorted(ends), begins, ends, strict=True)
+        sizes = np.concatenate([np.diff([begin, *starts[low:high], end]) for low, high, begin, end in inside])
+        return np.bincount(sizes, minlength=self.length + 1)[:0:-1].cumsum()[::-1]
+
+    def text_bytes(self, rows: Int[np.ndarray, " batch"]) -> int:
+        places, _, real = self._locate(rows)
+        return int(self.stream.tokens["bytes"][places[real]].sum())
+
+    def training_rows(self, seed: int, step: int, batch: int) -> Int[np.ndarray, " batch"]:
+        """A pure function of its arguments. Each pass over the data takes every row once, in a new order."""
+        passes, places = np.divmod(np.arange(step * batch, (step + 1) * batch), len(self))
+        return np.concatenate([_order(seed, int(n), len(self))[places[passes == n]] for n in np.unique(passes)])
+
+    def sample(self, tokens: int | None) -> Int[np.ndarray, " rows"]:
+        """Rows with about that many tokens, spread evenly. None is all of them."""
+        count = len(self) if tokens is None else min(len(self), -(-tokens // self.length))
+        return np.arange(count) * len(self) // count
+
+    def _locate(self, rows: Int[np.ndarray, " batch"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each target's place in the stream, its document, and whether it is there at all."""
+        wanted = rows.astype(np.int64)[:, None] * self.length + np.arange(self.length)
+        places = np.minimum(wanted, len(self.stream.tokens) - 1)
+        return places, self.stream.starts.searchsorted(places, "right") - 1, wanted == places
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, number: int, rows: int) -> Int[np.ndarray, " rows"]:
+    # NumPy promises that this generator, unlike its default, gives the same numbers in every release.
+    return np.random.RandomState([seed, number]).permutation(rows)

@@ -1,0 +1,76 @@
+"""Text to tokens: as UTF-8 bytes, or through a `tokenizers` tokenizer."""
+
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from jaxattn.errors import InputError, missing_path
+
+
+class Bytes:
+    vocab_size = 256
+    start = 255  # what a document's first token is predicted from; no UTF-8 text holds this byte
+    json = ""  # what a run stores to get its tokenizer back
+    # Each token keeps the size of its text, so that bits per byte are exact for any stretch of tokens.
+    record = np.dtype([("id", "u1"), ("bytes", "u1")])
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [_records(np.frombuffer(text.encode(), np.uint8), 1, self.record) for text in texts]
+
+
+class Subwords:
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        # Settings meant for single inputs would cut or pad a corpus, and "<s>" in a document is only text.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True
+        self._tokenizer = tokenizer
+        self.start = max(tokenizer.get_vocab().values()) + 1
+        self.vocab_size = (self.start // 64 + 1) * 64  # matrix units want a round size
+        self.json = tokenizer.to_str()
+        self.record = np.dtype([("id", "<u2" if self.start <= 1 << 16 else "<u4"), ("bytes", "<u2")])
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        return [
+            _records(encoding.ids, _sizes(text, encoding), self.record)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+
+Tokenizer = Bytes | Subwords
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, a `tokenizer.json` or its folder, or a name on the Hugging Face Hub."""
+    if name == "bytes":
+        return Bytes()
+    path = Path(name).expanduser()
+    path = path / "tokenizer.json" if path.is_dir() else path
+    if not path.exists() and (path.suffix.lower() == ".json" or path.is_absolute()):
+        raise missing_path("data.tokenizer", path)
+    try:
+        if path.exists():
+            return Subwords(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+        return Subwords(tokenizers.Tokenizer.from_pretrained(name))
+    except Exception as error:  # the library raises nothing narrower
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"data.tokenizer {name!r} is not 'bytes', a tokenizer.json or a Hugging Face name: {cause}"
+        ) from None
+
+
+def _records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dtype) -> np.ndarray:
+    records = np.empty(len(ids), record)
+    records["id"], records["bytes"] = ids, sizes
+    return records
+
+
+def _sizes(text: str, encoding: tokenizers.Encoding) -> np.ndarray:
+    """Shares the text's bytes among its tokens. Each takes what lies between the end of the last and its own."""
+    data = np.frombuffer(text.encode(), np.uint8)
+    character_starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))
+    ends = np.maximum.accumulate(character_starts[[end for _, end in encoding.offsets]])
+    ends[-1:] = len(data)
+    return np.diff(ends, prepend=0)
