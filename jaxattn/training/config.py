@@ -1,0 +1,79 @@
+"""A run's config: the model, the data and the `train` section."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from jaxattn import presets
+from jaxattn.data.batches import Rows
+from jaxattn.data.cache import Stream
+from jaxattn.data.config import DataConfig
+from jaxattn.data.tokenizer import Tokenizer
+from jaxattn.errors import InputError
+from jaxattn.model import ModelConfig
+from jaxattn.schema import Section
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    flops: PositiveFloat | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    length: PositiveInt
+    batch: PositiveInt  # rows in a step, over all devices and micro-batches
+    micro_batches: PositiveInt = 1
+    packed: bool = True
+    remat: bool = False
+
+    learning_rate: PositiveFloat
+    warmup_fraction: float = Field(0.05, ge=0, lt=1)
+    final_rate_fraction: float = Field(0.1, ge=0, le=1)
+    beta1: float = Field(0.9, ge=0, lt=1)
+    beta2: float = Field(0.95, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: PositiveFloat = 1.0
+    dense_fraction: float = Field(0.1, ge=0, le=1)
+
+    checkpoint_every: PositiveInt = 1000
+    keep_checkpoints: PositiveInt = 2
+    evaluations: PositiveInt = 8
+    eval_tokens: PositiveInt | None = 1 << 20
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.steps is None) == (self.flops is None):
+            raise ValueError("set exactly one of train.steps and train.flops")
+        if self.micro_batches > self.batch:
+            raise ValueError(f"micro_batches={self.micro_batches} is more than the rows in batch={self.batch}")
+        return self
+
+    @property
+    def micro_batch(self) -> int:
+        return -(-self.batch // self.micro_batches)
+
+
+class RunConfig(ModelConfig):
+    # The presets that the rest came from.
+    architecture: str | None = None
+    size: str
+
+    data: DataConfig
+    train: TrainConfig
+
+    def for_tokenizer(self, tokenizer: Tokenizer) -> Self:
+        """With `model.vocab_size` filled in."""
+        vocab_size = self.model.vocab_size or tokenizer.vocab_size
+        if vocab_size < tokenizer.vocab_size:
+            raise InputError(f"model.vocab_size={vocab_size} is less than the tokenizer's {tokenizer.vocab_size}")
+        return self.replace(model=self.model.replace(vocab_size=vocab_size))
+
+    def rows(self, stream: Stream, tokenizer: Tokenizer) -> Rows:
+        return Rows(stream, self.train.length, tokenizer.start, self.train.packed)
+
+
+def read_run_config(config: str, overrides: Sequence[str] = ()) -> RunConfig:
+    """From an architecture's name or a YAML file, and `key=value` overrides."""
+    tree = presets.read_yaml(Path(config)) if presets.names_a_file(config) else {"architecture": config}
+    return RunConfig.parse(presets.with_presets(presets.layered(tree, presets.parse_overrides(overrides))))
