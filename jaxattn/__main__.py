@@ -1,0 +1,3 @@
+from jaxattn.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""Gives every arm the first arm's parameter count, by the width of its MLPs."""
+
+from jaxattn.cost import parameters
+from jaxattn.errors import InputError
+from jaxattn.model import Model
+from jaxattn.training.config import RunConfig
+
+_TOLERANCE = 0.01  # of the first arm's count, so that any two arms are within 2%
+
+
+def with_equal_parameters(arms: dict[str, RunConfig]) -> dict[str, RunConfig]:
+    target = parameters(Model.abstract(next(iter(arms.values()))))
+    return {name: _matched(name, config, target) for name, config in arms.items()}
+
+
+def _matched(name: str, config: RunConfig, target: int) -> RunConfig:
+    model, size = Model.abstract(config), config.model
+    per_unit = sum(weight.size for path, weight in model.weights().items() if ".mlp." in path) / size.mlp_width
+    exact = size.mlp_width + (target - parameters(model)) / per_unit
+    # Round widths run faster.
+    for width in (exact, *(round(exact / unit) * unit for unit in (64, 16, 4, 1))):
+        if width == int(width) >= 1 and abs(width - exact) * per_unit < _TOLERANCE * target:
+            return config.replace(model=size.replace(mlp_width=int(width)))
+    raise InputError(
+        f"arm {name!r}: no MLP width gives it the first arm's {target:,} parameters; raise model.mlp_width"
+    )

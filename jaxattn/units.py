@@ -1,0 +1,15 @@
+"""Numbers as people read them."""
+
+
+def count(number: float) -> str:
+    for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= 0.9995 * unit:
+            return f"{number / unit:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def binary_bytes(number: int) -> str:
+    for suffix, unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if number >= unit:
+            return f"{number / unit:.1f} {suffix}"
+    return f"{number} B"
