@@ -27,15 +27,15 @@ GRID_LIMIT = 65535
 
 def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
     """Lane semantics take layouts as written; the default's search for them can run for minutes."""
-    return plgpu.CompilerParams(**{"approx_math": True, "lowering_semantics": plgpu.LoweringSemantics.Lane} | overrides)
+    return plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane).replace(**overrides)
 
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike) -> pl.MemoryRef:
     """Shared memory whose last two axes `wgmma` can read, as they are or transposed."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = math.gcd(128, shape[-1] * itemsize)
-    transforms = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def transposed(buffer: Ref) -> Ref:

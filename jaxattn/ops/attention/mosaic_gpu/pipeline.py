@@ -1,0 +1,232 @@
+"""The frame of all three kernels: a block holds some rows while tiles of columns stream past them.
+
+A block has three warpgroups. One only copies tiles into rings of shared memory; the others compute 64 rows each.
+Arrays are either matrices, `[batch, time, heads, dim]`, or statistics, `[batch, heads, time]` padded to whole blocks.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxattn.ops import hopper
+from jaxattn.ops.attention.mosaic_gpu.schedule import Schedule, Spans, plan
+from jaxattn.ops.hopper import Ref
+
+Index = Int[Array, ""] | int
+Matrix = Float[Array, "batch time heads dim"]
+Statistic = Float[Array, "batch heads padded"]
+Tile = Float[Array, "rows columns"]
+
+WORKERS, WORKER_ROWS = 2, 64
+BLOCK_ROWS = WORKERS * WORKER_ROWS
+# A block starts with 168 registers a thread. The workers wait for ever if they claim more than the copier gives up.
+_WORKER_REGISTERS, _COPIER_REGISTERS = 240, 24
+_SHARED_BYTES, _MOST_STAGES = 224 * 1024, 4
+# How much of the 50 MB L2 cache the tiles that concurrent blocks stream may take.
+_CACHE_BYTES = 16 * 2**20
+
+
+def _divmod(index: Index, size: int) -> tuple[Index, Index]:
+    """Truncating division, which is cheaper than Python's kind."""
+    return lax.div(index, size), lax.rem(index, size)
+
+
+class Ring(NamedTuple):
+    """Stages of shared memory for arrays that arrive together. Every worker takes and releases every step, in order."""
+
+    buffers: list[Ref]
+    full: Ref
+    free: Ref
+
+    def _stage(self, step: Index) -> Index:
+        return _divmod(step, self.buffers[0].shape[0])[1]
+
+    def fill(self, step: Index, sources: Sequence[Ref]) -> None:
+        stage = self._stage(step)
+        pl.when(step >= self.buffers[0].shape[0])(lambda: plgpu.barrier_wait(self.free.at[stage]))
+        for source, buffer in zip(sources, self.buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.full.at[stage])
+
+    def take(self, step: Index) -> list[Ref]:
+        stage = self._stage(step)
+        plgpu.barrier_wait(self.full.at[stage])
+        return [buffer.at[stage] for buffer in self.buffers]
+
+    def release(self, step: Index) -> None:
+        """Only once the matmuls that read the stage have been awaited."""
+        plgpu.barrier_arrive(self.free.at[self._stage(step)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """What one computing warpgroup has to work with."""
+
+    held: list[Ref]
+    statistics: list[Float[Array, " rows"]]
+    rings: list[Ring]
+    steps: Index
+    mask: Callable[[Tile, Index, float], Tile]  # fills what the rows can't see of a step's tile
+    index: Index
+    turns: Ref
+
+    def await_turn(self) -> None:
+        """Workers that issue their matmuls in turn stay out of step, so one's softmax overlaps the other's matmuls."""
+        plgpu.barrier_wait(self.turns.at[self.index])
+
+    def pass_turn(self) -> None:
+        plgpu.barrier_arrive(self.turns.at[_divmod(self.index + 1, WORKERS)[1]])
+
+
+def sweep(
+    work: Callable[[Worker], Sequence[Float[Array, "..."]]],
+    spans: Spans,
+    *,
+    name: str,
+    held: Sequence[Matrix],
+    statistics: Sequence[Statistic] = (),
+    streamed: Sequence[Sequence[Matrix | Statistic]],
+    results: Sequence[Matrix | jax.ShapeDtypeStruct],
+    tile_columns: int,
+    rows_are_queries: bool,
+    least_steps: int = 0,
+) -> Sequence[Array]:
+    """Runs `work` on every 64 rows of every head of `held`, with a ring for each group of arrays in `streamed`.
+
+    `work` returns its rows of `results`: matrices like the first of `held`, and then statistics.
+    """
+    batch_size, _, heads, _ = held[0].shape
+    streamed_heads = streamed[0][0].shape[2]
+    # A key head meets each tile of queries once for every head in its group.
+    repeats = max(streamed_heads // heads, 1)
+    schedule = plan(spans, BLOCK_ROWS, tile_columns)
+    blocks = schedule.start.shape[1]
+    cohort = _cohort(batch_size * heads, sum(x.nbytes for group in streamed for x in group))
+
+    def kernel(inputs: Any, *refs: Any) -> None:
+        schedule, held, statistics, streamed = inputs
+        *results, (held_buffers, result_buffers, rings, held_ready, turns) = refs
+        # Blocks start in the order of their index. Late queries and early keys have the most tiles, so they go first.
+        rest, member = _divmod(lax.axis_index("block"), cohort)
+        cohort_index, rank = _divmod(rest, blocks)
+        block = blocks - 1 - rank if rows_are_queries else rank
+        batch, head = _divmod(cohort_index * cohort + member, heads)
+        start = schedule.start[batch, block]
+        steps = jnp.maximum(schedule.stop[batch, block] - start, least_steps) * repeats
+        warpgroup = lax.axis_index("warpgroup")
+
+        def tile_of(step: Index) -> Index:
+            return start + _divmod(step, repeats)[0]
+
+        def copy() -> None:
+            plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+            first_head = _divmod(head, max(heads // streamed_heads, 1))[0] * repeats
+
+            @pl.loop(0, steps)
+            def _(step: Index) -> None:
+                columns = pl.ds(tile_of(step) * tile_columns, tile_columns)
+                streamed_head = first_head + _divmod(step, repeats)[1]
+                for ring, group in zip(rings, streamed, strict=True):
+                    ring.fill(step, [_part(x, batch, streamed_head, columns) for x in group])
+
+        def compute() -> None:
+            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+            rows = pl.ds(block * BLOCK_ROWS + warpgroup * WORKER_ROWS, WORKER_ROWS)
+            mine = [buffer.at[warpgroup] for buffer in held_buffers]
+            for x, buffer in zip(held, mine, strict=True):
+                plgpu.copy_gmem_to_smem(_part(x, batch, head, rows), buffer, held_ready.at[warpgroup])
+            pl.when(warpgroup == WORKERS - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+            mask = _masker(schedule, batch, block, rows, tile_of)
+            row_statistics = [_load_rows(_part(x, batch, head, rows)) for x in statistics]
+            plgpu.barrier_wait(held_ready.at[warpgroup])
+
+            values = work(Worker(mine, row_statistics, rings, steps, mask, warpgroup, turns))
+
+            # The held rows have been read for the last time, so the matrices leave through their buffers.
+            exits = mine[: len(results) - len(result_buffers)] + [buffer.at[warpgroup] for buffer in result_buffers]
+            for value, buffer in zip(values, exits, strict=True):
+                buffer[...] = value.astype(buffer.dtype)
+            plgpu.commit_smem()
+            for result, buffer in zip(results, exits, strict=True):
+                plgpu.copy_smem_to_gmem(buffer, _part(result, batch, head, rows))
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(warpgroup < WORKERS, compute, copy)
+
+    room = _SHARED_BYTES - sum(_bytes(x, BLOCK_ROWS) for x in held)
+    stages = min(room // sum(_bytes(x, tile_columns) for group in streamed for x in group), _MOST_STAGES)
+    scratch = (
+        [_buffer(x, WORKERS, WORKER_ROWS) for x in held],
+        [_buffer(x, WORKERS, WORKER_ROWS) for x in results if x.ndim == 3],
+        [_ring(group, stages, tile_columns) for group in streamed],
+        plgpu.Barrier(num_arrivals=len(held), num_barriers=WORKERS),
+        plgpu.Barrier(num_barriers=WORKERS),
+    )
+    return plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
+        scratch_types=[scratch],
+        # Only a grid's first axis may exceed 65535.
+        grid=(batch_size * heads * blocks,),
+        grid_names=("block",),
+        num_threads=WORKERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=hopper.compiler_params(reduction_scratch_bytes=0),  # a row lies within one warp
+    )((schedule, held, statistics, streamed))
+
+
+def _cohort(heads: int, streamed_bytes: int) -> int:
+    """How many heads run side by side: as many as share the cache, so that no long block is left to start last."""
+    most = min(max(_CACHE_BYTES * heads // streamed_bytes, 1), heads)
+    return next(size for size in range(most, 0, -1) if heads % size == 0)
+
+
+def _masker(
+    schedule: Schedule, batch: Index, block: Index, rows: pl.Slice, tile_of: Callable[[Index], Index]
+) -> Callable[[Tile, Index, float], Tile]:
+    first, last = (_load_rows(x.at[batch, rows]) for x in schedule.spans)
+    whole_start, whole_stop = schedule.whole_start[batch, block], schedule.whole_stop[batch, block]
+
+    def mask(x: Tile, step: Index, fill: float) -> Tile:
+        tile = tile_of(step)
+
+        def masked() -> Tile:
+            # Strips of 8 columns compare with constants. An index for every column would spill registers.
+            column = hopper.iota((WORKER_ROWS, 8), 1) + tile * x.shape[1]
+            low, high = (hopper.per_row(bound, column.shape) - column for bound in (first, last))
+            strips = [jnp.where((low <= at) & (high >= at), x[:, at : at + 8], fill) for at in range(0, x.shape[1], 8)]
+            return jnp.concatenate(strips, axis=1)
+
+        return lax.cond((whole_start <= tile) & (tile < whole_stop), lambda: x, masked)
+
+    return mask
+
+
+def _load_rows(x: Ref) -> Shaped[Array, " rows"]:
+    return plgpu.load(x, layout=hopper.ROWS, optimized=False)
+
+
+def _part(x: Ref, batch: Index, head: Index, times: pl.Slice) -> Ref:
+    """Copies read zeros beyond a matrix's end, and write nothing there."""
+    return x.at[batch, times, head] if len(x.shape) == 4 else x.at[batch, head, times]
+
+
+def _bytes(x: Array, times: int) -> int:
+    return times * math.prod(x.shape[3:]) * x.dtype.itemsize
+
+
+def _buffer(x: Array | jax.ShapeDtypeStruct, count: int, times: int) -> pl.MemoryRef:
+    return hopper.swizzled((count, times, x.shape[3]), x.dtype) if x.ndim == 4 else plgpu.SMEM((count, times), x.dtype)
+
+
+def _ring(group: Sequence[Array], stages: int, times: int) -> Ring:
+    full, free = (plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages) for arrivals in (len(group), WORKERS))
+    return Ring([_buffer(x, stages, times) for x in group], full, free)
