@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -71,6 +72,14 @@ def per_row(x: Shaped[Array, " rows"], shape: Sequence[int]) -> Shaped[Array, "r
 
 def per_column(x: Shaped[Array, " columns"], shape: Sequence[int]) -> Shaped[Array, "rows columns"]:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), MATRIX)
+
+
+def varying_like[Tree](tree: Tree, others: Any) -> Tree:
+    """Under `shard_map`, marks `tree` as varying over every mesh axis that any of `others` does. Kernels forget to."""
+    axes = {axis for x in jax.tree.leaves(others) for axis in jax.typeof(x).manual_axis_type.varying}
+    return jax.tree.map(
+        lambda x: lax.pcast(x, tuple(sorted(axes - jax.typeof(x).manual_axis_type.varying)), to="varying"), tree
+    )
 
 
 def unsupported_arrays(

@@ -28,7 +28,8 @@ def attention(call: AttentionCall) -> Attended:
     q, k, v = (pad_time(x, hopper.ROW_GROUP) for x in (call.q, call.k, call.v))
     if scale <= 0:  # the kernels find the top score before they scale it
         q, scale = (-q, -scale) if scale else (0 * q, 1.0)
-    out, lse = _attend(q, k, v, Spans(call.pattern.window_start(call.past), call.past.last), scale)
+    inputs = q, k, v, Spans(call.pattern.window_start(call.past), call.past.last)
+    out, lse = _attend(*hopper.varying_like(inputs, inputs), scale)
     return add_sink_logits(out[:, :length], lse[..., :length].swapaxes(1, 2), call.sink_logits)
 
 

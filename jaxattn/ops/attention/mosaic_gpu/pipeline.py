@@ -36,7 +36,8 @@ _CACHE_BYTES = 16 * 2**20
 
 def _divmod(index: Index, size: int) -> tuple[Index, Index]:
     """Truncating division, which is cheaper than Python's kind."""
-    return lax.div(index, size), lax.rem(index, size)
+    index, divisor = jnp.int32(index), jnp.int32(size)
+    return lax.div(index, divisor), lax.rem(index, divisor)
 
 
 class Ring(NamedTuple):
@@ -169,7 +170,7 @@ def sweep(
         plgpu.Barrier(num_arrivals=len(held), num_barriers=WORKERS),
         plgpu.Barrier(num_barriers=WORKERS),
     )
-    return plgpu.kernel(
+    launch = plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
         scratch_types=[scratch],
@@ -180,7 +181,8 @@ def sweep(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=hopper.compiler_params(reduction_scratch_bytes=0),  # a row lies within one warp
-    )((schedule, held, statistics, streamed))
+    )
+    return hopper.varying_like(launch((schedule, held, statistics, streamed)), held)
 
 
 def _cohort(heads: int, streamed_bytes: int) -> int:

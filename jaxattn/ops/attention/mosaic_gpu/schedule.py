@@ -3,10 +3,8 @@
 A kernel's rows are queries and its columns keys, or the other way round. Either way each row sees one run of columns.
 """
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
@@ -15,19 +13,23 @@ from jaxattn.ops.blocks import pad_time
 
 
 class Spans(NamedTuple):
-    """Each row sees the columns `first` to `last`, or none if `first > last`. Neither falls among rows that see any."""
+    """Each row sees the columns `first` to `last`, or none if `first > last`.
+
+    Among the rows that see any, neither bound decreases, and two that share a column have no empty row between them.
+    """
 
     first: Int[Array, "batch rows"]
     last: Int[Array, "batch rows"]
 
     def transposed(self, columns: int) -> "Spans":
         """The rows that see each column."""
-        real = self.first <= self.last
-        # Empty rows borrow from a neighbour, which sorts the bounds and is never the end of a search.
-        lasts = lax.cummax(jnp.where(real, self.last, -1), axis=1)
-        firsts = lax.cummin(jnp.where(real, self.first, columns), axis=1, reverse=True)
-        find = functools.partial(jnp.searchsorted, v=jnp.arange(columns, dtype=jnp.int32), method="scan_unrolled")
-        return Spans(jax.vmap(find)(lasts), jax.vmap(functools.partial(find, side="right"))(firsts) - 1)
+        batch, rows = self.first.shape
+        example, row = jnp.indices((batch, rows), jnp.int32)
+        first, last = (jnp.where(self.first <= self.last, bound, columns) for bound in self)
+        # A column is seen from the first row that ends at or after it to the last row that starts at or before it.
+        ending = jnp.full((batch, columns), rows, jnp.int32).at[example, last].min(row, mode="drop")
+        starting = jnp.full((batch, columns), -1, jnp.int32).at[example, first].max(row, mode="drop")
+        return Spans(lax.cummin(ending, axis=1, reverse=True), lax.cummax(starting, axis=1))
 
 
 class Schedule(NamedTuple):

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
 from jaxattn.ops import hopper
 from jaxattn.ops.blocks import pad_time
@@ -35,7 +34,8 @@ def unsupported(call: RecurrenceCall) -> list[str]:
         f"more than {longest} tokens in a row": length > longest,
         f"more than {hopper.GRID_LIMIT} rows or heads": max(batch, heads) > hopper.GRID_LIMIT,
     }
-    operands = (jax.ShapeDtypeStruct(x.shape, jnp.bfloat16) for x in (call.k, call.v))
+    # The shared check would let float16 through, so it is asked about shapes only.
+    operands = jax.eval_shape(lambda *arrays: [x.astype(jnp.bfloat16) for x in arrays], call.k, call.v, call.state)
     return [name for name, applies in obstacles.items() if applies] + hopper.unsupported_arrays(*operands)
 
 
@@ -45,8 +45,12 @@ def delta_rule(call: RecurrenceCall) -> Recurred:
     if call.resets is not None:
         log_decay = jnp.where(call.resets[..., None], -jnp.inf, log_decay)
     q, k, v, beta, log_decay = (pad_time(x, CHUNK) for x in (call.q, call.k, call.v, call.beta, log_decay))
-    out, state = _whole_chunks(call.scale, q, k, v, beta, log_decay, call.state)
+    out, state = _whole_chunks(call.scale, (q, k, v, beta, log_decay, call.state))
     return out[:, : call.v.shape[1]], state
+
+
+# q, k, v, beta, the log decay and the state.
+_Inputs = tuple[Tokens, Tokens, Tokens, gates.PerToken, gates.PerToken, scan.State]
 
 
 class _Saved(NamedTuple):
@@ -60,34 +64,26 @@ class _Saved(NamedTuple):
     states: States | None
 
 
-def _forward(
-    scale: float,
-    q: Tokens,
-    k: Tokens,
-    v: Tokens,
-    beta: gates.PerToken,
-    log_decay: gates.PerToken,
-    state: Float[Array, "batch heads key value"],
-    save: bool = True,
-) -> tuple[Recurred, _Saved]:
+def _forward(scale: float, inputs: _Inputs, save: bool = True) -> tuple[Recurred, _Saved]:
+    q, k, v, beta, log_decay, state = inputs
     table = gates.tabulate(beta, log_decay)
     reads, writes, inverse = triangle.solve(q, k, table, save)
     out, state, states = scan.forward(q, k, v, table, reads, writes, state, scale, save)
     return (out, state), _Saved(q, k, v, table, reads, writes, inverse, states)
 
 
-def _backward(scale: float, saved: _Saved, cotangents: Recurred) -> tuple[Array, ...]:
+def _backward(scale: float, saved: _Saved, cotangents: Recurred) -> tuple[_Inputs]:
     q, k, v, table, reads, writes, inverse, states = saved
     assert inverse is not None and states is not None
     d_out, d_state = cotangents
     d_values, d_state, d_states = scan.backward(q, k, d_out, table, reads, writes, d_state, scale)
     dq, dk, dv, d_table = gradients.of_chunks(q, k, v, table, inverse, states, d_out, d_values, d_states, scale)
-    return dq, dk, dv, *gates.gradients(d_table), d_state
+    return ((dq, dk, dv, *gates.gradients(table, d_table), d_state),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _whole_chunks(scale: float, *arrays: Array) -> Recurred:
-    return _forward(scale, *arrays, save=False)[0]
+def _whole_chunks(scale: float, inputs: _Inputs) -> Recurred:
+    return _forward(scale, inputs, save=False)[0]
 
 
 _whole_chunks.defvjp(_forward, _backward)

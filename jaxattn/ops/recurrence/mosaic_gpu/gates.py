@@ -27,8 +27,14 @@ GATES = 5
     LOG2_SINCE_FIRST,
 ) = range(GATES)
 
-# The rows of its table of gradients. All but the first are for the logarithm of a decay.
-D_BETA, D_FROM_START, D_TO_END, D_BETWEEN, D_KEPT = range(GATES)
+# The rows of its table of gradients.
+(
+    D_BETA,
+    D_FROM_START,  # of the logarithm
+    D_TO_END,  # of the logarithm
+    D_BETWEEN,  # of the logarithms, summed over the pairs that the token decays
+    D_KEPT,  # terms, to be summed
+) = range(GATES)
 
 # The exponential of anything lower is zero in float32.
 _FORGETS = -104.0
@@ -48,12 +54,12 @@ def tabulate(beta: PerToken, log_decay: PerToken) -> Table:
     return jnp.stack([rows[gate] for gate in range(GATES)], axis=-2)
 
 
-def gradients(d_table: Table) -> tuple[PerToken, PerToken]:
+def gradients(table: Table, d_table: Table) -> tuple[PerToken, PerToken]:
     """Of beta and the log decay. A token's log decay collects from just the decays that span it, so nothing cancels."""
     d = jnp.unstack(d_table, axis=-2)
     i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
     d_log_decay = d[D_BETWEEN] + _sum_where(j >= i, d[D_FROM_START]) + _sum_where(j < i, d[D_TO_END])
-    d_log_decay += d[D_KEPT].sum(-1, keepdims=True)
+    d_log_decay += d[D_KEPT].sum(-1, keepdims=True) * table[..., FROM_START, -1:]
     shape = d_table.shape[0], -1, d_table.shape[2]
     return d[D_BETA].mT.reshape(shape), d_log_decay.mT.reshape(shape)
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxattn.ops.hopper import Ref, compiler_params, iota, matmul, transposed
+from jaxattn.ops.hopper import ROWS, Ref, compiler_params, filled, iota, matmul, transposed
 from jaxattn.ops.recurrence.mosaic_gpu import gates
 from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     CHUNK,
@@ -35,8 +35,6 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     send,
     sum_of_products,
 )
-
-PerRow = Float[Array, " size"]
 
 
 class _Inputs(NamedTuple):
@@ -108,64 +106,68 @@ def _differentiate_chunk(
     beta = gates.for_rows(chunk.table, gates.BETA)
     recalled = scale_rows(matmul(chunk.k, transposed(chunk.state)), gates.for_rows(chunk.table, gates.FROM_START))
 
+    # Row sums are stored at once: the compiler puts them off until then, and holds their terms in registers meanwhile.
     plgpu.barrier_wait(ready.at[1])
-    errors, d_values = read(chunk.v) - recalled, read(chunk.d_values)
-    d_beta = (d_values * errors).sum(1)
+    d_values = read(chunk.d_values)
+    results.d_table[gates.D_FROM_START] = -beta * (d_values * recalled).sum(1)
+    errors = read(chunk.v) - recalled
+    results.d_table[gates.D_BETA] = (d_values * errors).sum(1)
     results.dv[...] = narrow(scale_rows(d_values, beta))
     written = chunk.v
-    written[...] = narrow(scale_rows(errors, beta))
-    send((results.dv, targets.dv))
+    publish((written, scale_rows(errors, beta)))
+    plgpu.copy_smem_to_gmem(results.dv, targets.dv)
     publish((written, matmul(chunk.inverse, written)))
 
     plgpu.barrier_wait(ready.at[2])
-    d_beta_of_pairs, d_between = _through_pairs(chunk, written, d_qk, d_kk, scale)
-    d_from_start = _through_q(chunk, d_qk, results.dq, scale)
+    _through_pairs(chunk, written, d_qk, d_kk, results.d_table, scale)
+    _through_q(chunk, d_qk, results, scale)
     send((results.dq, targets.dq))
-    d_from_start_of_k, d_to_end = _through_k(chunk, written, d_qk, d_kk, results.dk)
-
-    blocks = [pl.ds(start, CHUNK) for start in range(0, chunk.state.shape[0], CHUNK)]
-    d_kept = sum((read(chunk.state.at[block]) * read(chunk.d_state.at[block])).sum(1) for block in blocks)
-    results.d_table[gates.D_BETA] = d_beta + d_beta_of_pairs
-    results.d_table[gates.D_FROM_START] = d_from_start + d_from_start_of_k
-    results.d_table[gates.D_TO_END] = d_to_end
-    results.d_table[gates.D_BETWEEN] = d_between
-    results.d_table[gates.D_KEPT] = d_kept * gates.kept(chunk.table)
-    send((results.dk, targets.dk), (results.d_table, targets.d_table))
+    _through_k(chunk, written, d_qk, d_kk, results)
+    send((results.dk, targets.dk))
+    _through_kept(chunk, results.d_table)
+    send((results.d_table, targets.d_table))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _through_pairs(chunk: _Inputs, written: Ref, d_qk: Ref, d_kk: Ref, scale: float) -> tuple[PerRow, PerRow]:
-    """Writes the gradients of `q @ k.T` and `k @ k.T`, and returns what beta and the log decay get from pairs."""
+def _through_pairs(chunk: _Inputs, written: Ref, d_qk: Ref, d_kk: Ref, d_table: Ref, scale: float) -> None:
+    """Writes the gradients of `q @ k.T` and `k @ k.T`, and what beta and the log decay get from pairs of tokens."""
     beta, between = gates.for_rows(chunk.table, gates.BETA), gates.between(chunk.table)
     d_scores = scale * between * matmul(chunk.d_out, transposed(written))
     d_qk[...] = narrow(d_scores)
     d_log_between = d_scores * matmul(chunk.q, transposed(chunk.k))
 
-    d_overlap = below_diagonal(-1 * between * matmul(chunk.d_values, transposed(written)))
+    d_overlap = below_diagonal(-between * matmul(chunk.d_values, transposed(written)))
     d_kk[...] = narrow(scale_rows(d_overlap, beta))
     d_beta = d_overlap * matmul(chunk.k, transposed(chunk.k))
+    _add(d_table, gates.D_BETA, d_beta.sum(1))
 
     # Token t decays the pairs with j < t <= i. The inverse has had its use, so its buffer is free.
     publish((chunk.inverse, d_log_between + scale_rows(d_beta, beta)))
-    from_here_on = narrow((iota(PAIRS, 0) <= iota(PAIRS, 1)).astype(jnp.float32))
-    return d_beta.sum(1), below_diagonal(matmul(from_here_on, chunk.inverse)).sum(1)
+    from_here_on = narrow(jnp.where(iota(PAIRS, 0) <= iota(PAIRS, 1), 1.0, 0.0))
+    d_table[gates.D_BETWEEN] = below_diagonal(matmul(from_here_on, chunk.inverse)).sum(1)
 
 
-def _through_q(chunk: _Inputs, d_qk: Ref, dq: Ref, scale: float) -> PerRow:
-    """Writes `dq`, and returns q's share of the gradient of `log(from_start)`."""
+def _through_q(chunk: _Inputs, d_qk: Ref, results: _Results, scale: float) -> None:
     reading = scale_rows(matmul(chunk.d_out, chunk.state), scale * gates.for_rows(chunk.table, gates.FROM_START))
-    d_from_start = (reading * read(chunk.q)).sum(1)
-    dq[...] = narrow(matmul(d_qk, chunk.k, plus=reading))
-    return d_from_start
+    _add(results.d_table, gates.D_FROM_START, (reading * read(chunk.q)).sum(1))
+    results.dq[...] = narrow(matmul(d_qk, chunk.k, plus=reading))
 
 
-def _through_k(chunk: _Inputs, written: Ref, d_qk: Ref, d_kk: Ref, dk: Ref) -> tuple[PerRow, PerRow]:
-    """Writes `dk`, and returns k's share of the gradient of `log(from_start)`, and that of `log(to_end)`."""
+def _through_k(chunk: _Inputs, written: Ref, d_qk: Ref, d_kk: Ref, results: _Results) -> None:
     beta, from_start, to_end = (gates.for_rows(chunk.table, x) for x in (gates.BETA, gates.FROM_START, gates.TO_END))
-    erasing = scale_rows(matmul(chunk.d_values, chunk.state), -1 * beta * from_start)
-    d_from_start = (erasing * read(chunk.k)).sum(1)
     writing = scale_rows(matmul(written, chunk.d_state), to_end)
-    d_to_end = (writing * read(chunk.k)).sum(1)
+    results.d_table[gates.D_TO_END] = (writing * read(chunk.k)).sum(1)
+    erasing = narrow(scale_rows(read(chunk.d_values), -beta * from_start)), chunk.state
     pairs = (transposed(d_qk), chunk.q), (d_kk, chunk.k), (transposed(d_kk), chunk.k)
-    dk[...] = narrow(sum_of_products(*pairs, plus=erasing + writing))
-    return d_from_start, d_to_end
+    results.dk[...] = narrow(sum_of_products(erasing, *pairs, plus=writing))
+
+
+def _through_kept(chunk: _Inputs, d_table: Ref) -> None:
+    d_table[gates.D_KEPT] = filled((CHUNK,), 0, ROWS)
+    for start in range(0, chunk.state.shape[0], CHUNK):
+        rows = pl.ds(start, CHUNK)
+        _add(d_table, gates.D_KEPT, (read(chunk.state.at[rows]) * read(chunk.d_state.at[rows])).sum(1))
+
+
+def _add(d_table: Ref, row: int, terms: Float[Array, " size"]) -> None:
+    d_table[row] = gates.for_rows(d_table, row) + terms

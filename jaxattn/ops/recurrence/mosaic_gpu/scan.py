@@ -84,7 +84,7 @@ def backward(
         through_out = scale * matmul(transposed(chunk.given), chunk.reads)
         d_values = matmul(narrow(d_state), transposed(chunk.writes), plus=through_out)
         through_q = narrow(scale_columns(read_transposed(chunk.given), scale * from_start))
-        through_k = narrow(scale_columns(d_values, -1 * from_start * gates.for_columns(chunk.table, gates.BETA)))
+        through_k = narrow(scale_columns(d_values, -from_start * gates.for_columns(chunk.table, gates.BETA)))
         d_state *= gates.kept(chunk.table)
         return sum_of_products((through_q, chunk.q), (through_k, chunk.k), plus=d_state), d_values
 

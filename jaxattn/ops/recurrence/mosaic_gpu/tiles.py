@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from jaxattn.ops.hopper import MATRIX, Ref, iota, per_column, per_row, swizzled, transposed
+from jaxattn.ops.hopper import MATRIX, Ref, filled, iota, per_column, per_row, swizzled, transposed
 
 CHUNK = 64
 PAIRS = (CHUNK, CHUNK)
@@ -83,7 +83,7 @@ def sum_of_products(*operands: Sequence[Ref | Tile], plus: Tile | None = None) -
             plgpu.wgmma(accumulator, a, b)
 
     if plus is None:
-        plus = plgpu.layout_cast(jnp.zeros((operands[0][0].shape[0], operands[0][1].shape[1]), jnp.float32), MATRIX)
+        plus = filled((operands[0][0].shape[0], operands[0][1].shape[1]), 0)
     return pl.run_state(accumulate)(plgpu.ACC.init(plus))
 
 

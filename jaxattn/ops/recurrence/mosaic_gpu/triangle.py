@@ -80,15 +80,17 @@ def _solve_chunk(
     between = gates.between(table)
     overlap = scale_rows(below_diagonal(matmul(k, transposed(k)) * between), gates.for_rows(table, gates.BETA))
     inverse = _invert(overlap, parts, inverse_parts[0])
-    publish(*zip(inverse_parts, _split(inverse)))
-    publish(*zip(parts, _split(scale_rows(inverse, gates.for_rows(table, gates.TO_END)))))
+    _publish_split(inverse_parts, inverse)
+    _publish_split(parts, scale_rows(inverse, gates.for_rows(table, gates.TO_END)))
 
     plgpu.barrier_wait(q_ready)
     high, low = _split(matmul(q, transposed(k)) * between)
     reads = sum_of_products((low, inverse_parts[0]), (high, inverse_parts[1]), (high, inverse_parts[0]))
-    inverse_parts[1][...] = narrow(reads)
-    q[...] = narrow(sum_of_products(*((transposed(part), k) for part in parts)))
-    send(*zip((inverse_parts[1], q, inverse_parts[0]), map(place.tile, outputs), strict=False))
+    writes = sum_of_products(*((transposed(part), k) for part in parts))
+
+    # The results leave through buffers that have had their use.
+    parts[0][...], q[...] = narrow(reads), narrow(writes)
+    send(*zip((parts[0], q, inverse_parts[0]), map(place.tile, outputs), strict=False))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
@@ -99,18 +101,18 @@ def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
     substitution that merges them. It also mends earlier rounding, so only one last step has to be precise.
     """
     i, j = iota(PAIRS, 0), iota(PAIRS, 1)
-    identity = (i == j).astype(jnp.float32)
-    publish(*zip(parts, _split(overlap)))
+    identity = jnp.where(i == j, 1.0, 0.0)
+    _publish_split(parts, overlap)
 
     def newton_step(inverse: Tile, block: jax.Array | int, parts: tuple[Ref, ...]) -> Tile:
         rounded = narrow(inverse)
         publish((estimate, rounded))
         inverse = rounded.astype(jnp.float32)
         product = sum_of_products(*((rounded, part) for part in parts), plus=inverse)
-        residual = jnp.where(i ^ j < block, identity - product, 0.0)
+        residual = jnp.where((i ^ j) < block, identity - product, 0.0)
         return matmul(narrow(residual), estimate, plus=inverse)
 
-    inverse = identity - jnp.where(i ^ j < 2, overlap, 0.0)
+    inverse = identity - jnp.where((i ^ j) < 2, overlap, 0.0)
     inverse = lax.fori_loop(2, CHUNK.bit_length(), lambda level, x: newton_step(x, 1 << level, parts[:1]), inverse)
     return newton_step(inverse, CHUNK, parts)
 
@@ -118,3 +120,7 @@ def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
 def _split(x: Tile) -> tuple[Tile, Tile]:
     high = narrow(x)
     return high, narrow(x - high.astype(jnp.float32))
+
+
+def _publish_split(parts: tuple[Ref, Ref], x: Tile) -> None:
+    publish(*zip(parts, _split(x), strict=True))
