@@ -55,6 +55,8 @@ def past_of_queries(
         raise ValueError(f"q_offset must be an int or have shape ({batch},), but has shape {offset.shape}")
 
     last = jnp.broadcast_to(offset, batch).astype(jnp.int32)[:, None] + jnp.arange(queries, dtype=jnp.int32)
+    if segment_ids is not None:
+        last += jnp.zeros_like(segment_ids[:, :1], jnp.int32)  # takes on their sharding
     # A traced offset can't be checked, so a query outside the keys counts as padding.
     real = (last >= 0) & (last < keys)
     last = jnp.clip(last, 0, keys - 1)

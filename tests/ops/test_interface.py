@@ -1,0 +1,81 @@
+"""Arguments that the ops refuse, and how they choose a backend."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import ops
+from jaxattn.ops import backends
+from tests.ops.harness import assert_close, normal
+
+X = np.zeros((2, 8, 4, 64), np.float32)
+INDEX = X, X[:, :, 0], X[..., 0]
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: ops.attention(X[0], X, X), r"q must be a non-empty \[batch, time, heads, dim\]"),
+        (lambda: ops.attention(X, X[..., :8], X), "k is .* with dim = 8, but q has 64"),
+        (lambda: ops.attention(X, X[:, :, :3], X[:, :, :3]), "4 heads are not a multiple of the 3 key heads"),
+        (lambda: ops.attention(X, X, X, window=0), "window must be a Python int of at least 1, not 0"),
+        (lambda: ops.attention(X, X, X, sink_tokens=-1), "sink_tokens must be"),
+        (lambda: ops.attention(X, X, X, softcap=0), "softcap must be positive"),
+        (lambda: ops.attention(X, X, X, segment_ids=X[..., 0, 0]), "segment_ids must hold integers"),
+        (lambda: ops.attention(X[:, :3], X, X), "3 queries on 8 keys need q_offset"),
+        (lambda: ops.attention(X[:, :3], X, X, q_offset=6), "q_offset=6 puts some of the 3 queries outside"),
+        (lambda: ops.attention(X, X, X, backend="triton"), "unknown backend 'triton'; choose from auto"),
+        (lambda: ops.attention(X, X, X, backend="cudnn"), "cudnn backend of attention can't do float32"),
+        (lambda: ops.linear_attention(X, X, X, backend="cudnn"), "linear_attention has no cudnn backend"),
+        (lambda: ops.linear_attention(X, X, X, state=X), "state is .* with heads = 8, but v has 4"),
+        (lambda: ops.delta_rule(X, X, X, X), r"beta must be a non-empty \[batch, time, heads\]"),
+        (lambda: ops.select_tokens(*INDEX, top_k=0), "top_k must be"),
+        (lambda: ops.sparse_attention(X, X, X, X[..., 0]), "indices must hold integers"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "capability, keywords, backend, reason",
+    [
+        (None, {}, "xla", "cudnn: needs an NVIDIA GPU"),
+        (7.5, {}, "xla", "Ampere or later"),
+        (9.0, {"window": 4}, "cudnn", "mosaic_gpu: not yet verified"),
+        (9.0, {"segment_ids": np.zeros((2, 8), int)}, "xla", "cudnn: can't do segment_ids"),
+    ],
+)
+def test_auto_says_what_it_chose_and_why(monkeypatch, capability, keywords, backend, reason):
+    monkeypatch.setattr(backends, "compute_capability", lambda: capability)
+    monkeypatch.setattr(backends, "_run", lambda implementation, call: (call.q, None))
+    with backends.record_choices() as choices:
+        ops.attention(*[jnp.asarray(X, "bfloat16")] * 3, **keywords)
+    assert [choice.backend for choice in choices] == [backend]
+    assert reason in choices[0].reason
+
+
+def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
+    """Without a GPU, JAX's own XLA form of the same function stands in for the kernel."""
+    original = jax.nn.dot_product_attention
+
+    def on_xla(*arrays, implementation, **keywords):
+        assert implementation == "cudnn"
+        return original(*arrays, **keywords)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_xla)
+    q, k, v = (normal(seed, 1, 21, heads, 8, dtype="bfloat16") for seed, heads in enumerate((4, 2, 2)))
+    found, expected = (ops.attention(q, k, v, window=3, scale=0.5, backend=name) for name in ("cudnn", "reference"))
+    assert_close(found, expected, 2e-2)
+
+
+def test_importing_the_ops_loads_no_other_library():
+    code = "import sys, jaxattn.ops; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "jax" in loaded
+    assert not loaded & {"flax", "optax", "orbax", "pydantic", "rich", "tokenizers", "typer"}

@@ -1,0 +1,134 @@
+"""The sparse ops against the reference, and against answers known by hand."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import ops
+from tests.ops.harness import assert_close, assert_matches_reference, normal, segments, values_and_gradients
+
+backends = pytest.mark.parametrize("backend", ["reference", "xla"])
+dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+CASES = {
+    "plain": dict(length=70),
+    "packed": dict(length=100, segment_ids=segments([-3, 29, 1, 60, -7], [-100])),
+    "offset": dict(length=5, keys=50, q_offset=jnp.array([45, 8]), segment_ids=segments([30, 20], [-10, 40])),
+}
+
+
+def arguments(dtype, length, keys=None, **keywords):
+    keys = keys or length
+    index = {
+        "index_q": normal(0, 2, length, 2, 8, dtype=dtype),
+        "index_k": normal(1, 2, keys, 8, dtype=dtype),
+        "index_w": 0.3 * normal(2, 2, length, 2),
+    }
+    qk = {"q": normal(3, 2, length, 4, 16, dtype=dtype), "k": normal(4, 2, keys, 2, 16, dtype=dtype)}
+    return index, qk, normal(5, 2, keys, 2, 12, dtype=dtype), keywords
+
+
+@dtypes
+@pytest.mark.parametrize("case", CASES)
+def test_selection_matches_the_reference(case, dtype):
+    index, _, _, keywords = arguments(dtype, **CASES[case])
+    # Small whole numbers sum exactly in any order, and tie often, at zeros of both signs too.
+    index = {name: jnp.round(3 * x if name == "index_w" else x) for name, x in index.items()}
+    found, expected = (ops.select_tokens(**index, top_k=9, **keywords, backend=name) for name in ("xla", "reference"))
+    chex.assert_type(found, jnp.int32)
+    np.testing.assert_array_equal(np.sort(found), np.sort(expected))
+
+
+@dtypes
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_the_reference(case, dtype):
+    index, qk, v, keywords = arguments(dtype, **CASES[case])
+    indices = ops.select_tokens(**index, top_k=9, **keywords)
+    result = assert_matches_reference(ops.sparse_attention, "xla", qk | {"v": v}, indices=indices, return_lse=True)
+    chex.assert_tree_all_finite(result["gradients"])
+    assert not np.asarray(result["outputs"][0])[np.all(indices < 0, axis=-1)].any()
+
+
+@pytest.mark.parametrize("selected", [False, True])
+@pytest.mark.parametrize("case, dtype", [(case, "float32") for case in CASES] + [("packed", "bfloat16")])
+def test_loss_matches_the_reference_and_trains_the_indexer_alone(case, dtype, selected):
+    index, qk, _, keywords = arguments(dtype, **CASES[case])
+    indices = ops.select_tokens(**index, top_k=9, **keywords) if selected else None
+    result = assert_matches_reference(ops.indexer_loss, "xla", index | qk, indices=indices, **keywords)
+    chex.assert_tree_all_finite(result)
+    assert {name for name, gradient in result["gradients"].items() if gradient.any()} == index.keys()
+
+
+@backends
+@pytest.mark.parametrize("selected", [False, True])
+def test_the_attentions_lse_gives_the_same_loss(backend, selected):
+    index, qk, v, keywords = arguments("float32", **CASES["packed"])
+    if selected:
+        keywords["indices"] = ops.select_tokens(**index, top_k=9, **keywords)
+        _, lse = ops.sparse_attention(**qk, v=v, indices=keywords["indices"], return_lse=True)
+    else:
+        _, lse = ops.attention(**qk, v=v, **keywords, return_lse=True)
+    reused, computed = (
+        values_and_gradients(ops.indexer_loss, index, **qk, **keywords, lse=given, backend=backend)
+        for given in (lse, None)
+    )
+    assert_close(reused, computed, 1e-5)
+
+
+@backends
+def test_top_k_beyond_the_length_is_dense_attention(backend):
+    index, qk, v, keywords = arguments("float32", **CASES["packed"])
+    indices = ops.select_tokens(**index, top_k=128, **keywords, backend=backend)
+    chex.assert_shape(indices, (2, 100, 128))
+    sparse = values_and_gradients(ops.sparse_attention, qk | {"v": v}, indices=indices, backend=backend)
+    assert_close(sparse, values_and_gradients(ops.attention, qk | {"v": v}, **keywords, backend="reference"), 1e-5)
+
+
+@backends
+@pytest.mark.parametrize("length, top_k", [(4, 8), (1, 1), (65, 65)])
+def test_fewer_tokens_than_top_k(backend, length, top_k):
+    index, qk, _, _ = arguments("float32", length)
+    indices = ops.select_tokens(**index, top_k=top_k, backend=backend)
+    for t in range(length):
+        assert sorted(indices[0, t].tolist()) == [-1] * (top_k - t - 1) + list(range(t + 1))
+    v = jnp.broadcast_to(jnp.arange(float(length))[:, None, None], qk["k"].shape)
+    out = ops.sparse_attention(0 * qk["q"], qk["k"], v, indices, backend=backend)
+    np.testing.assert_allclose(out[0, :, 0, 0], np.arange(length) / 2, rtol=1e-5)
+
+
+@backends
+def test_ties_go_to_the_latest_tokens_in_decoding_too(backend):
+    q, k, w = jnp.zeros((1, 40, 1, 4)), normal(0, 1, 40, 4), normal(1, 1, 40, 1)
+    whole = ops.select_tokens(q, k, w, top_k=2, backend=backend)
+    assert np.sort(whole[0]).tolist() == [[t - 1, t] for t in range(40)]
+    step = jax.jit(lambda at: ops.select_tokens(q[:, :1], k, w[:, :1], top_k=2, q_offset=at, backend=backend))
+    assert sorted(step(17)[0, 0].tolist()) == [16, 17]
+
+
+@backends
+def test_the_future_changes_no_bit(backend):
+    def layer(index, qk, v):
+        indices = ops.select_tokens(**index, top_k=3, backend=backend)
+        out = ops.sparse_attention(**qk, v=v, indices=indices, backend=backend)
+        losses = [ops.indexer_loss(**index, **qk, indices=each, backend=backend) for each in (indices, None)]
+        return [x[:, :6] for x in (indices, out, *losses)]
+
+    inputs = arguments("float32", 40)[:3]
+    chex.assert_trees_all_equal(layer(*inputs), layer(*jax.tree.map(lambda x: x.at[:, 6:].multiply(-30), inputs)))
+
+
+def test_vmap():
+    index, qk, v, _ = arguments("float32", 40)
+    inputs = {name: x[:, None] for name, x in (index | qk | {"v": v}).items()}
+
+    def mapped(backend, **inputs):
+        def layer(q, k, v, **index):
+            indices = ops.select_tokens(**index, top_k=5, backend=backend)
+            loss = ops.indexer_loss(**index, q=q, k=k, indices=indices, backend=backend)
+            return ops.sparse_attention(q, k, v, indices, backend=backend), loss
+
+        return jax.vmap(layer)(**inputs)
+
+    assert_matches_reference(mapped, "xla", inputs)
