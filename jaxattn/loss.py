@@ -30,5 +30,6 @@ def summed_losses(
 ) -> dict[str, Float[Array, " batch"]]:
     """For each row, the language `loss` and each auxiliary one. Sums, unlike means, don't depend on the batching."""
     hidden, aux_losses = model.hidden(batch.inputs, batch.segment_ids if packed else None, phase=phase, remat=remat)
-    losses = {"loss": token_losses(model, hidden, jnp.asarray(batch.targets))} | aux_losses
-    return {name: jnp.where(batch.segment_ids >= 0, loss, 0).sum(1) for name, loss in losses.items()}
+    language = jnp.where(batch.scored, token_losses(model, hidden, jnp.maximum(batch.targets, 0)), 0).sum(1)
+    real = batch.segment_ids >= 0
+    return {"loss": language} | {name: jnp.where(real, loss, 0).sum(1) for name, loss in aux_losses.items()}

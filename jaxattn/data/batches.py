@@ -5,19 +5,23 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxattn.data.cache import Stream
 
 
 class Batch(NamedTuple):
     inputs: Int[np.ndarray, "batch time"]
-    targets: Int[np.ndarray, "batch time"]
+    targets: Int[np.ndarray, "batch time"]  # -1 is not scored
     segment_ids: Int[np.ndarray, "batch time"]  # -1 is padding
 
     @property
     def tokens(self) -> int:
         return int((self.segment_ids >= 0).sum())
+
+    @property
+    def scored(self) -> Bool[np.ndarray, "batch time"]:
+        return (self.segment_ids >= 0) & (self.targets >= 0)
 
     def first_tokens(self, count: int) -> "Batch":
         """The same batch, with padding after that many tokens."""

@@ -1,6 +1,6 @@
 """Training, validation and test text that don't overlap."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Corpus(NamedTuple):
     validation: Stream
     test: Stream
     tokenizer: Tokenizer
+    metric: Literal["bits_per_byte", "accuracy"] = "bits_per_byte"  # what runs on it are ranked by
 
     @property
     def digests(self) -> dict[str, str]:

@@ -55,9 +55,9 @@ class Stepper:
         return step.lower(self.abstract_state(), Batch(*[rows] * 3))  # type: ignore[arg-type]
 
     def gradients(self, phase: Phase, weights: Weights, batch: Batch) -> tuple[Weights, Metrics]:
-        """Of the mean over the batch's real tokens, and each loss's mean."""
+        """Of the mean over the batch's scored tokens, and each loss's mean."""
         sums = self._devices.on_shares(functools.partial(self._summed_gradients, phase), summed=True)(weights, batch)
-        return optax.tree.scale(1 / (batch.segment_ids >= 0).sum(), sums)
+        return optax.tree.scale(1 / jnp.maximum(batch.scored.sum(), 1), sums)
 
     def _summed_gradients(self, phase: Phase, weights: Weights, batch: Batch) -> tuple[Weights, Metrics]:
         config = self._config

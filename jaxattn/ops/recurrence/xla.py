@@ -54,7 +54,8 @@ def _recur(call: RecurrenceCall) -> Recurred:
         return kept * state + matmul(k.mT, written), (state, written)
 
     chunks: tuple = k * to_end, v, erased, from_start[..., -1, :, None]
-    state, (states, written) = lax.scan(step, call.state, chunks)
+    state, per_chunk = lax.scan(step, call.state, chunks)
+    states, written = per_chunk
     out = call.scale * (matmul(q * from_start, states) + matmul(pairs(q, k, log_decay, matmul), written))
     return from_blocks(out.swapaxes(2, 3), length).astype(call.v.dtype), state
 

@@ -1,0 +1,28 @@
+"""The `jaxattn` command. Each subcommand imports what it needs, so that `--help` doesn't wait for JAX."""
+
+from collections.abc import Sequence
+
+import typer
+
+from jaxattn.cli import ablate, cost, evaluate, terminal, train
+from jaxattn.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train attention architectures, and compare them at equal compute.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(ablate.ablate)
+app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command()(cost.cost)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    terminal.show_logs()
+    try:
+        app(arguments, prog_name="jaxattn")
+    except (InputError, RunError, OSError) as error:
+        terminal.tell(f"error: {error}", "red")
+        raise SystemExit(2 if isinstance(error, InputError) else 1) from None

@@ -1,0 +1,48 @@
+"""The arguments and displays that several commands have."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxattn.cli import terminal
+from jaxattn.units import binary_bytes
+
+if TYPE_CHECKING:
+    from jaxattn.training.trainer import Trainer
+
+Config = Annotated[str, typer.Argument(metavar="CONFIG", help="An architecture's name, or a YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in size=25m train.seed=1.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+@contextlib.contextmanager
+def progress(trainers: dict[str, "Trainer"]) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+    with terminal.progress_bars() as bars:
+        tasks = {}
+        for name, trainer in trainers.items():
+            steps, done = trainer.plan.steps, trainer.folder.result() is not None
+            tasks[name] = bars.add_task(name, start=False, total=steps, completed=steps * done, status="done" * done)
+
+        def on_step(name: str, line: dict[str, Any]) -> None:
+            status = f"loss {line['loss']:.3f}"
+            bars.start_task(tasks[name])
+            bars.update(tasks[name], completed=line["step"], status=status)
+            if "validation_loss" in line and not bars.console.is_terminal:  # a log file sees no bar
+                terminal.tell(f"{name}: step {line['step']} of {trainers[name].plan.steps}, {status}")
+
+        yield on_step
+
+
+def show(values: dict[str, Any], as_json: bool) -> None:
+    def text(name: str, value: float) -> str:
+        if isinstance(value, float):
+            return f"{value:.5g}"
+        return binary_bytes(value) if "bytes" in name else f"{value:,}"
+
+    if as_json:
+        print(json.dumps(values, indent=2))
+    else:
+        terminal.show_table(None, [[name, text(name, value)] for name, value in values.items()])
