@@ -14,7 +14,7 @@ Tree = dict[str, Any]
 _PACKAGE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them beside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_BUDGETS = {"steps", "flops"}
+_BUDGETS = {"steps", "flops", "tokens", "seconds"}
 
 
 def preset_names(kind: str) -> list[str]:
@@ -80,12 +80,13 @@ def merge(base: Tree, top: Tree) -> Tree:
 
 
 def layered(*trees: Tree) -> Tree:
-    """Merges configs in order. One that sets `train.steps` or `train.flops` replaces the budget below it."""
+    """Merges configs in order. One that sets a budget, such as `train.steps`, replaces the budget below it."""
     merged: Tree = {}
     for tree in trees:
         train = tree.get("train")
         if isinstance(train, dict) and any(train.get(key) is not None for key in _BUDGETS):
-            merged = merge(merged, {"train": dict.fromkeys(_BUDGETS)})
+            below = merged["train"] if isinstance(merged.get("train"), dict) else {}
+            merged["train"] = {key: value for key, value in below.items() if key not in _BUDGETS}
         merged = merge(merged, tree)
     return merged
 

@@ -17,12 +17,12 @@ def cost(
 ) -> None:
     """Count a model's parameters, FLOPs and cache bytes, without building it."""
     from jaxattn.cost import cost
-    from jaxattn.data.tokenizer import load_tokenizer
+    from jaxattn.data.tokenizer import tokenizer_for
     from jaxattn.model import Model
     from jaxattn.training.config import read_run_config
 
     settings = read_run_config(config, overrides or [])
     if settings.model.vocab_size is None:
-        settings = settings.for_tokenizer(load_tokenizer(settings.data.tokenizer))
+        settings = settings.for_tokenizer(tokenizer_for(settings.data))
     length = length or settings.train.length
     show({"length": length} | cost(Model.abstract(settings), length, settings.train.dense_fraction)._asdict(), as_json)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxattn.data.cache import Stream
+from jaxattn.data.tasks import Examples
 
 
 class Batch(NamedTuple):
@@ -41,6 +42,9 @@ class Rows:
     length: int
     start_token: int
     packed: bool = True  # otherwise a row is one document, whatever it holds
+
+    def __new__(cls, stream: Stream, *_: Any, **__: Any) -> "Rows":
+        return super().__new__(_ExampleRows if stream.examples else cls)
 
     def __len__(self) -> int:
         return -(-len(self.stream.tokens) // self.length)
@@ -86,6 +90,43 @@ class Rows:
         wanted = rows.astype(np.int64)[:, None] * self.length + np.arange(self.length)
         places = np.minimum(wanted, len(self.stream.tokens) - 1)
         return places, self.stream.starts.searchsorted(places, "right") - 1, wanted == places
+
+
+class _ExampleRows(Rows):
+    """What `Rows` gives for a synthetic task: one whole example in each row."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.read(np.arange(1))  # refuses a length that doesn't suit the task, before anything is compiled
+
+    @property
+    def _examples(self) -> Examples:
+        assert self.stream.examples
+        return self.stream.examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def read(self, rows: Int[np.ndarray, " batch"]) -> Batch:
+        inputs, targets = self._examples.make(rows, self.length)
+        return Batch(inputs, targets, np.zeros_like(inputs))
+
+    def positions(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " tokens"]:
+        return np.tile(np.arange(self.length), len(rows))
+
+    def position_counts(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " length"]:
+        return np.full(self.length, len(rows))
+
+    def text_bytes(self, rows: Int[np.ndarray, " batch"]) -> int:
+        """An answer counts as one byte."""
+        return int(self.read(rows).scored.sum())
+
+    def training_rows(self, seed: int, step: int, batch: int) -> Int[np.ndarray, " batch"]:
+        """Fresh examples at every step, and for every seed."""
+        return (seed << 30) + np.arange(step * batch, (step + 1) * batch)
+
+    def sample(self, tokens: int | None) -> Int[np.ndarray, " rows"]:
+        return np.arange(len(self) if tokens is None else min(len(self), -(-tokens // self.length)))
 
 
 @functools.lru_cache(maxsize=2)

@@ -14,6 +14,7 @@ from filelock import FileLock
 from jaxtyping import Int
 
 from jaxattn.data.sources import Part
+from jaxattn.data.tasks import Examples
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 
@@ -29,6 +30,7 @@ class Stream(NamedTuple):
     tokens: np.ndarray  # of the tokenizer's records
     starts: Int[np.ndarray, " documents"]
     digest: str
+    examples: Examples | None = None  # a synthetic task's, which are made on demand and take the place of `tokens`
 
     def cut(self, begin: int, end: int) -> "Stream":
         inside = self.starts[(self.starts > begin) & (self.starts < end)]

@@ -1,13 +1,15 @@
 """Training, validation and test text that don't overlap."""
 
+import hashlib
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxattn.data.cache import Stream, tokenised
-from jaxattn.data.config import DataConfig
+from jaxattn.data.config import TASKS, DataConfig
 from jaxattn.data.sources import find_parts
-from jaxattn.data.tokenizer import Tokenizer, load_tokenizer
+from jaxattn.data.tasks import SPLITS, Examples
+from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError
 
 
@@ -25,9 +27,11 @@ class Corpus(NamedTuple):
 
 def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """If only one of `validation` and `test` is given, it serves as both. If neither, both are cut from `source`."""
+    if config.source in TASKS:
+        return _task(config)
     sources = {"data.source": config.source, "data.validation": config.validation, "data.test": config.test}
     parts = {key: find_parts(key, source, config) for key, source in sources.items() if source}
-    tokenizer = tokenizer or load_tokenizer(config.tokenizer)
+    tokenizer = tokenizer or tokenizer_for(config)
 
     training = parts.pop("data.source")
     held_out = {part.digest for found in parts.values() for part in found}
@@ -39,6 +43,18 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
         return Corpus(*_split(train, config.held_out), tokenizer)
     streams = [tokenised(key, found, tokenizer, config.cache_dir) for key, found in parts.items()]
     return Corpus(train, streams[0], streams[-1], tokenizer)
+
+
+def _task(config: DataConfig) -> Corpus:
+    tokenizer, settings = tokenizer_for(config), sorted(config.task.model_dump(exclude_none=True).items())
+
+    def stream(split: str) -> Stream:
+        digest = hashlib.sha256(repr((config.source, settings, split)).encode()).hexdigest()[:32]
+        examples = Examples(config.source, config.task, split)
+        return Stream(np.empty(0, tokenizer.record), np.zeros(1, np.int64), digest, examples)
+
+    train, validation, test = map(stream, SPLITS)
+    return Corpus(train, validation, test, tokenizer, "accuracy")
 
 
 def _split(stream: Stream, share: float) -> tuple[Stream, Stream, Stream]:

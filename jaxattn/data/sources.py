@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxattn.data.config import STANDARD_LIBRARY, DataConfig
+from jaxattn.data.config import STANDARD_LIBRARY, TASKS, DataConfig
 from jaxattn.errors import InputError, missing_path, unknown
 
 # In pieces, so that a huge one is never in memory whole.
@@ -42,7 +42,7 @@ def find_parts(key: str, source: str, config: DataConfig) -> list[Part]:
 
 def absolute(source: str) -> str:
     """The same source, named so that it is found from any working directory."""
-    if source == STANDARD_LIBRARY:
+    if source == STANDARD_LIBRARY or source in TASKS:
         return source
     if source.startswith(_TFDS):
         name = source.removeprefix(_TFDS)

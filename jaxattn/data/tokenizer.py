@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
+from jaxattn.data.config import TASKS, DataConfig
 from jaxattn.errors import InputError, missing_path
 
 
@@ -39,7 +40,31 @@ class Subwords:
         ]
 
 
-Tokenizer = Bytes | Subwords
+class Symbols:
+    """A synthetic task's vocabulary, which stands for no text."""
+
+    start = 0
+    json = ""
+    record = np.dtype([("id", "<u4"), ("bytes", "u1")])
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        raise InputError("a model of a synthetic task has no tokenizer, so it can't read text")
+
+
+Tokenizer = Bytes | Subwords | Symbols
+
+
+def tokenizer_for(config: DataConfig, stored: Path | None = None) -> Tokenizer:
+    """The one that `config` asks for. A run's comes from `stored`: its folder, or the `tokenizer.json` in that."""
+    if config.source in TASKS:
+        assert config.task.vocab_size
+        return Symbols(config.task.vocab_size)
+    if stored and config.tokenizer != "bytes":
+        return load_tokenizer(str(stored.absolute()))
+    return load_tokenizer(config.tokenizer)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from jaxattn import presets
 from jaxattn.data.corpus import Corpus
 from jaxattn.data.sources import absolute
-from jaxattn.data.tokenizer import Bytes, Tokenizer, load_tokenizer
+from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError, missing_path
 from jaxattn.model import Model
 from jaxattn.training.checkpoints import Checkpoints
@@ -64,7 +64,7 @@ class RunFolder:
         return RunConfig.parse(presets.read_yaml(self.path / "config.yaml"))
 
     def tokenizer(self) -> Tokenizer:
-        return Bytes() if self.config().data.tokenizer == "bytes" else load_tokenizer(str(self.path / "tokenizer.json"))
+        return tokenizer_for(self.config().data, self.path)
 
     def result(self) -> dict[str, Any] | None:
         """What the run achieved, once it is finished."""
