@@ -1,79 +1,171 @@
-"""An ablation's config: the keys of a run, which all arms share, plus `arms` and `faithful`."""
+"""An ablation's config: the keys of a run, which all arms share, plus those of `Protocol`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from jaxattn import presets
+from jaxattn.ablation import grid
 from jaxattn.errors import InputError, unknown
+from jaxattn.layers.mixer import MIXERS
 from jaxattn.schema import Section
 from jaxattn.training.config import RunConfig
 
+_MIXING = ("architecture", "pattern", "mixers")
+_NOT_IN_A_GRID = {"train.seed": "seeds", "train.learning_rate": "learning_rates", "architecture": "arms"}
+_BUDGETS = {"train.steps", "train.flops", "train.tokens", "train.seconds"}
 
-class Arm(Section):
-    """What may set an arm apart. The data, the budget and the seed can't."""
+Rates = Annotated[
+    list[PositiveFloat], BeforeValidator(grid.as_list), Field(min_length=1), AfterValidator(lambda x: sorted(set(x)))
+]
+
+
+class ArmSettings(Section):
+    """What may set an arm apart. The data, the budget and the seeds can't."""
 
     architecture: str | None = None
     model: dict[str, Any] | None = None
     mixers: dict[str, Any] | None = None
     pattern: list[str] | None = None
-    learning_rate: PositiveFloat | None = None
+    learning_rates: Rates | None = None
+    grid: dict[str, Any] | None = None
 
 
-class Comparison(Section):
+class Protocol(Section):
     arms: dict[str, Any] = Field(min_length=1)
     faithful: bool = False
+    learning_rates: Rates | None = None
+    seeds: int = Field(1, ge=1, le=1000)
+    grid: dict[str, Any] | None = None
+    serving_length: PositiveInt = 131_072
 
     @field_validator("arms")
     @classmethod
     def _are_folder_names(cls, arms: dict[str, Any]) -> dict[str, Any]:
         for name in arms:
-            if not re.fullmatch(r"\w[\w.+ -]*", name) or name in ("results.json", "report.html"):
+            if not re.fullmatch(r"\w[\w.:+ -]*", name):
                 raise ValueError(f"{name!r} can't name a run folder; use letters, digits, '-' and '_'")
         return arms
 
 
-def read_arms(config: str, overrides: Sequence[str] = ()) -> dict[str, RunConfig]:
-    """Each arm's config, from an ablation's name or a YAML file, and `key=value` overrides."""
+class Arm(NamedTuple):
+    name: str
+    config: RunConfig
+    learning_rates: list[float]  # in rising order
+
+
+class Comparison(NamedTuple):
+    """Arms that share their data, size and budget, and so can be ranked."""
+
+    setting: grid.Point  # what sets it apart from the ablation's other comparisons
+    arms: list[Arm]
+
+
+class AblationConfig(NamedTuple):
+    protocol: Protocol
+    comparisons: list[Comparison]
+
+
+def read_ablation(config: str, overrides: Sequence[str] = ()) -> AblationConfig:
+    """From an ablation's name or a YAML file, and `key=value` overrides."""
     base = presets.read_yaml(Path(config)) if presets.names_a_file(config) else presets.preset("ablation", config)
-    changes = presets.parse_overrides(overrides)
-    # A list chooses the arms anew, while a mapping changes or adds to them.
-    chosen = _as_mapping(base.get("arms", {}))
-    if isinstance(changes.get("arms"), list | str):
-        chosen = {name: chosen.get(name) for name in _as_mapping(changes.pop("arms"))}
-    shared = presets.layered(base | {"arms": chosen}, changes)
-
+    shared = _overridden(base, presets.parse_overrides(overrides))
     for key in shared:
-        if key in ("architecture", "pattern", "mixers"):
+        if key in _MIXING:
             raise InputError(f"{key} belongs to one arm of an ablation; did you mean 'arms.NAME.{key}'?")
-        if key not in RunConfig.model_fields | Comparison.model_fields:
-            raise unknown("key", str(key), [*RunConfig.dotted_keys(), *Comparison.dotted_keys()])
-    comparison = Comparison.parse({key: shared.pop(key) for key in Comparison.model_fields if key in shared})
+        if key not in RunConfig.model_fields | Protocol.model_fields:
+            raise unknown("key", str(key), [*RunConfig.dotted_keys(), *Protocol.dotted_keys()])
+    protocol = Protocol.parse({key: shared.pop(key) for key in Protocol.model_fields if key in shared})
 
-    arms = {}
-    for name, values in comparison.arms.items():
-        own = Arm.parse(values or {}, prefix=f"arms.{name}.").model_dump(exclude_none=True)
-        if "learning_rate" in own:
-            own["train"] = {"learning_rate": own.pop("learning_rate")}
-        if "pattern" not in own or name in presets.preset_names("architecture"):
-            own.setdefault("architecture", name)
-        try:
-            arms[name] = RunConfig.parse(
-                presets.with_presets(presets.layered(shared, own), faithful=comparison.faithful)
-            )
-        except InputError as error:
-            raise InputError(f"arm {name!r}: {error}") from None
-    return arms
+    axes = _read_grid(protocol.grid, "grid.")
+    of_arms = {key: values for key, values in axes.items() if _changes_the_mixing(key)}
+    comparisons, used = [], set[str]()
+    for point in grid.points({key: axes[key] for key in axes if key not in of_arms}):
+        arms = []
+        for name in protocol.arms:
+            for varied, arm in _variants(name, protocol, presets.layered(shared, grid.as_config(point)), of_arms):
+                arms.append(arm)
+                used |= varied.keys()
+        comparisons.append(Comparison(grid.as_validated(point, arms[0].config.model_dump()), arms))
+    for key in of_arms.keys() - used:
+        raise InputError(f"grid.{key} changes no arm: none has a mixer that takes its value from {key}")
+    return AblationConfig(protocol, comparisons)
+
+
+def _overridden(base: presets.Tree, changes: presets.Tree) -> presets.Tree:
+    # A list chooses the arms anew, while a mapping changes or adds to them.
+    arms = _as_mapping(base.get("arms") or {})
+    if isinstance(changes.get("arms"), list | str):
+        known = arms if isinstance(arms, dict) else {}
+        arms = {name: known.get(name) for name in _as_mapping(changes.pop("arms"))}
+    base = base | {"arms": arms}
+    # One value for a key ends the file's search over it.
+    fixed = {key for key, _ in grid.dotted(changes)}
+    fixed |= _BUDGETS if fixed & _BUDGETS else set()
+    if "train.learning_rate" in fixed:
+        base.pop("learning_rates", None)
+    if "grid" in changes and changes["grid"] is None:
+        base.pop("grid", None)
+    if isinstance(base.get("grid"), dict):
+        base["grid"] = {key: values for key, values in grid.dotted(base["grid"]) if key not in fixed}
+    return presets.layered(base, changes)
 
 
 def _as_mapping(arms: Any) -> Any:
     """A list of architectures is short for arms named after them."""
-    names = arms.split(",") if isinstance(arms, str) else arms
+    names = grid.as_list(arms)
     if not isinstance(names, list):
         return names
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise InputError(f"arms can't be {arms!r}; list distinct architectures, or map each arm's name to its settings")
     return dict.fromkeys(names)
+
+
+def _read_grid(tree: dict[str, Any] | None, prefix: str) -> grid.Grid:
+    axes = grid.read_grid(tree or {}, prefix)
+    for key in axes.keys() & _NOT_IN_A_GRID:
+        raise InputError(f"{prefix}{key} can't be in a grid; use {_NOT_IN_A_GRID[key]!r}")
+    return axes
+
+
+def _changes_the_mixing(key: str) -> bool:
+    section, _, rest = key.partition(".")
+    inherited = section == "model" and any(rest in mixer.Config.model_fields for mixer in MIXERS.values())
+    return inherited or section in _MIXING
+
+
+def _variants(name: str, protocol: Protocol, shared: presets.Tree, axes: grid.Grid) -> Iterator[tuple[grid.Point, Arm]]:
+    """An arm at each point of its own grid, and of those shared keys that bear on it."""
+    settings = ArmSettings.parse(protocol.arms[name] or {}, prefix=f"arms.{name}.")
+    own = settings.model_dump(exclude_none=True, exclude={"learning_rates", "grid"})
+    own_axes = _read_grid(settings.grid, f"arms.{name}.grid.")
+    for key in own_axes:
+        if key.partition(".")[0] not in ("model", *_MIXING):
+            raise InputError(f"arms.{name}.grid can't vary {key}, which arms share; did you mean 'grid.{key}'?")
+    if "pattern" not in own | own_axes or name in presets.preset_names("architecture"):
+        own.setdefault("architecture", name)
+
+    def config_at(point: grid.Point) -> RunConfig:
+        try:
+            tree = presets.layered(shared, own, grid.as_config(point))
+            return RunConfig.parse(presets.with_presets(tree, faithful=protocol.faithful))
+        except InputError as error:
+            raise InputError(f"arm {name!r}: {error}") from None
+
+    axes = {key: values for key, values in axes.items() if key not in dict(grid.dotted(own))}
+    if axes:
+        first = config_at(grid.points(axes | own_axes)[0])
+        inherited = {
+            f"model.{key}"
+            for mixer in first.pattern
+            for key in type(first.mixer(mixer)).model_fields.keys() - first.mixers[mixer].keys()
+        }
+        axes = {key: values for key, values in axes.items() if key in inherited or not key.startswith("model.")}
+    for point in grid.points(axes | own_axes):
+        config = config_at(point)
+        varied = grid.label(grid.as_validated(point, config.model_dump()))
+        rates = settings.learning_rates or protocol.learning_rates or [config.train.learning_rate]
+        yield point, Arm(f"{name} ({varied})" if varied else name, config, rates)

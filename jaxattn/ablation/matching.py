@@ -1,5 +1,6 @@
 """Gives every arm the first arm's parameter count, by the width of its MLPs."""
 
+from jaxattn.ablation.config import Arm
 from jaxattn.cost import parameters
 from jaxattn.errors import InputError
 from jaxattn.model import Model
@@ -8,9 +9,9 @@ from jaxattn.training.config import RunConfig
 _TOLERANCE = 0.01  # of the first arm's count, so that any two arms are within 2%
 
 
-def with_equal_parameters(arms: dict[str, RunConfig]) -> dict[str, RunConfig]:
-    target = parameters(Model.abstract(next(iter(arms.values()))))
-    return {name: _matched(name, config, target) for name, config in arms.items()}
+def with_equal_parameters(arms: list[Arm]) -> list[Arm]:
+    target = parameters(Model.abstract(arms[0].config))
+    return [arms[0], *(arm._replace(config=_matched(arm.name, arm.config, target)) for arm in arms[1:])]
 
 
 def _matched(name: str, config: RunConfig, target: int) -> RunConfig:

@@ -1,50 +1,146 @@
 """`report.html`: one file that needs no network."""
 
-import base64
-import io
-import itertools
+from typing import Any, NamedTuple
 
 import jinja2
-from matplotlib.figure import Figure
+import numpy as np
 
 from jaxattn import presets
-from jaxattn.ablation import summary
+from jaxattn.ablation import grid, plots, summary
+from jaxattn.ablation.plots import Series
+from jaxattn.ablation.results import Entry, Results
+from jaxattn.units import binary_bytes, count
 
-# Okabe and Ito's colours, which stay apart under colour blindness; markers tell the lines apart without them.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "osD^vPX*"
+Looks = dict[str, plots.Style]
+
+# The keys of a setting that say how large the model is.
+_OF_SIZE = ("size", "model.")
 
 
-def render_report(results: summary.Results) -> str:
+class Picture(NamedTuple):
+    caption: str
+    address: str
+
+
+def render_report(results: Results) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxattn.ablation", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    header, rows = summary.ranking(results)
+    comparisons = results["comparisons"]
+    looks = plots.styles(list(dict.fromkeys(arm["name"] for each in comparisons for arm in each["ranking"])))
     return environment.get_template("report.html.jinja").render(
-        runs=results["runs"],
-        title=summary.title(results),
-        header=header,
-        rows=rows,
+        sections=[_section(results, index, looks) for index in range(len(comparisons))],
+        overview=_overview([each for each in comparisons if each["ranking"]], looks),
         notes=summary.notes(results),
         problems=summary.problems(results),
-        differences=summary.differences(results),
-        plot=_loss_against_flops(results),
+        faithful=results["faithful"],
+        score=summary.score,
         to_yaml=presets.to_yaml,
     )
 
 
-def _loss_against_flops(results: summary.Results) -> str:
-    """An SVG, in base 64."""
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes, lines = figure.subplots(), []
-    for run, colour, marker in zip(results["runs"], itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
-        flops, bits = ([point[key] for point in run["curve"]] for key in ("flops", "validation_bits_per_byte"))
-        lines += axes.plot(flops, bits, color=colour, marker=marker, markersize=5)
-    axes.set(xlabel="Training FLOPs", ylabel="Validation bits per byte")
-    axes.set_xlim(left=0)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(lines, [run["name"] for run in results["runs"]], loc="outside upper center", ncols=3, frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return base64.b64encode(picture.getvalue()).decode()
+def _section(results: Results, index: int, looks: Looks) -> dict[str, Any]:
+    comparison = results["comparisons"][index]
+    finals = [run for run in results["runs"] if (run["comparison"], run["stage"]) == (index, "final")]
+    arms = [arm | {"runs": [run for run in finals if run["name"] == arm["name"]]} for arm in comparison["ranking"]]
+    for arm in arms:
+        arm["backends"] = {repr(choice): choice for run in arm["runs"] for choice in run["backends"]}.values()
+    return {
+        "label": grid.label(comparison["setting"]),
+        "title": summary.title(comparison),
+        "verdict": summary.verdict(comparison),
+        "table": summary.ranking(comparison),
+        "metric": comparison["metric"],
+        "arms": arms,
+        "gaps": _gaps(arms, comparison["metric"], looks),
+        "training": _training(arms, comparison["metric"], looks) if arms else [],
+        "serving": _serving(arms, comparison["metric"], looks, results["serving_length"]) if arms else [],
+    }
+
+
+def _axis(metric: str) -> tuple[str, float]:
+    """What a plot calls the metric, and what it multiplies it by."""
+    return ("accuracy (%)", 100) if metric == "accuracy" else ("bits per byte", 1)
+
+
+def _quality(name: str, x: list[Any], arms: list[Entry], metric: str) -> Series:
+    scale = _axis(metric)[1]
+    return Series(name, x, [scale * arm["mean"] for arm in arms], [scale * (arm["interval"] or 0) for arm in arms])
+
+
+def _gaps(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:
+    if not any(arm["gap_interval"] is not None for arm in arms[1:]):
+        return []
+    name, scale = _axis(metric)
+    rows = [
+        (arm["name"], scale * arm["gap"], scale * (arm["gap_interval"] or 0)) for arm in arms if arm["gap"] is not None
+    ]
+    return [Picture("Each arm's gap to the first, with its 95% interval", plots.gaps(rows, looks, f"Gap in {name}"))]
+
+
+def _training(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:
+    key, y = ("validation_loss", "loss (nats)") if metric == "accuracy" else (f"validation_{metric}", "bits per byte")
+
+    def curve(arm: Entry, x: str) -> Series:
+        """The mean over seeds, at each evaluation."""
+        evaluations = list(zip(*(run["curve"] for run in arm["runs"]), strict=False))
+        xs, ys = ([float(np.mean([point[each] for point in same])) for same in evaluations] for each in (x, key))
+        return Series(arm["name"], xs, ys)
+
+    return [
+        Picture(caption, plots.lines([curve(arm, x) for arm in arms], looks, axis, f"Validation {y}"))
+        for x, axis, caption in (
+            ("flops", "Training FLOPs", "Loss against FLOPs"),
+            ("seconds", "Seconds in training steps", "Loss against time"),
+        )
+    ]
+
+
+def _serving(arms: list[Entry], metric: str, looks: Looks, length: int) -> list[Picture]:
+    name = _axis(metric)[0]
+    return [
+        Picture(
+            f"{name.partition(' (')[0].capitalize()} against {what}",
+            plots.lines(
+                [_quality(arm["name"], [arm[key]], [arm], metric) for arm in arms],
+                looks,
+                f"{what.capitalize()} at {summary.tokens(length)}",
+                f"Test {name}",
+                log_x=lambda size: binary_bytes(int(size)).replace(".0 ", " "),
+            ),
+        )
+        for key, what in (("cache_bytes", "cache bytes"), ("decode_bytes_per_token", "bytes read per decoded token"))
+    ]
+
+
+def _overview(comparisons: list[Entry], looks: Looks) -> list[Picture]:
+    """Quality against size, where that varies, and against each other key that does, with the rest held fixed."""
+    keys = list(dict.fromkeys(key for each in comparisons for key in each["setting"]))
+    sizes = [key for key in keys if key.startswith(_OF_SIZE)]
+    pictures = []
+    for varied in filter(None, [sizes, *([key] for key in keys if key not in sizes)]):
+        groups: dict[tuple[str, str], list[Entry]] = {}
+        for each in comparisons:
+            fixed = grid.label({key: value for key, value in each["setting"].items() if key not in varied})
+            groups.setdefault((fixed, each["metric"]), []).append(each)
+        for (fixed, _), group in groups.items():
+            if len(group) > 1:
+                x = "parameters" if varied is sizes else varied[0]
+                caption = "IsoFLOP: quality against size" if varied is sizes and "flops" in group[0]["budget"] else ""
+                caption = (caption or f"Quality against {x}") + (f", at {fixed}" if fixed else "")
+                pictures.append(Picture(caption, _across(group, x, looks)))
+    return pictures
+
+
+def _across(comparisons: list[Entry], x: str, looks: Looks) -> str:
+    points: dict[str, list[tuple[Any, Entry]]] = {}
+    for each in comparisons:
+        for arm in each["ranking"]:
+            points.setdefault(arm["name"], []).append((arm[x] if x == "parameters" else each["setting"].get(x), arm))
+    logarithmic = all(type(value) in (int, float) and value > 0 for own in points.values() for value, _ in own)
+    metric, series = comparisons[0]["metric"], []
+    for name, own in points.items():
+        own = sorted(own, key=lambda point: point[0]) if logarithmic else [(str(value), arm) for value, arm in own]
+        series.append(_quality(name, [value for value, _ in own], [arm for _, arm in own], metric))
+    ticks = count if x == "parameters" else "{:.4g}".format
+    return plots.lines(series, looks, x, f"Test {_axis(metric)[0]}", log_x=ticks if logarithmic else None)

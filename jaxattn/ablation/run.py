@@ -1,80 +1,98 @@
-"""Trains every arm, and gathers what `results.json` holds."""
+"""Trains an ablation's runs: each arm's sweep, then its seeds at the best rate."""
 
-import functools
+import contextlib
+import json
+import logging
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from jaxattn.ablation.matching import with_equal_parameters
+import jax
+
+from jaxattn.ablation import results
+from jaxattn.ablation.config import AblationConfig
+from jaxattn.ablation.folder import AblationFolder
+from jaxattn.ablation.plan import PlannedArm, Run, plan_arms
 from jaxattn.ablation.report import render_report
-from jaxattn.cost import cost
-from jaxattn.data.corpus import load_corpus, unigram_bits_per_byte
+from jaxattn.ablation.sweep import runs_so_far
 from jaxattn.errors import InputError
-from jaxattn.training.config import RunConfig
-from jaxattn.training.folder import FORMAT_VERSION, write_json, write_whole
-from jaxattn.training.metrics import Line, read_metrics
-from jaxattn.training.preflight import share_beyond
+from jaxattn.training.metrics import Line
+from jaxattn.training.preflight import span_warnings
 from jaxattn.training.trainer import Diverged, Trainer
 
-SERVING_LENGTH = 131_072
+log = logging.getLogger(__name__)
+
+# Entered for each run with a caption and its trainer. It gives what is called after each step.
+Watcher = Callable[[str, Trainer], AbstractContextManager[Callable[[Line], None]]]
+
+
+def _unwatched(caption: str, trainer: Trainer) -> AbstractContextManager[Callable[[Line], None]]:
+    return contextlib.nullcontext(lambda line: None)
 
 
 class Ablation:
     """Making one checks every arm, so that a mistake in the last doesn't wait for the first to train."""
 
-    def __init__(self, arms: dict[str, RunConfig], out: Path) -> None:
-        self.out, self._shared = out, next(iter(arms.values()))
-        self._corpus = load_corpus(self._shared.data)
-        arms = {name: config.for_tokenizer(self._corpus.tokenizer) for name, config in arms.items()}
-        self.trainers: dict[str, Trainer] = {}
-        for name, config in with_equal_parameters(arms).items():
-            try:
-                self.trainers[name] = Trainer(config, self._corpus, out / name)
-            except InputError as error:
-                raise InputError(f"arm {name!r}: {error}") from None
-        self.warnings = [f"{name}: {text}" for name, trainer in self.trainers.items() for text in trainer.warnings]
+    def __init__(self, config: AblationConfig, out: Path) -> None:
+        self.protocol, self.comparisons = config.protocol, plan_arms(config)
+        self.arms = [arm for arms in self.comparisons for arm in arms]
+        self.folder = AblationFolder(out, {run.folder: run.identity for arm in self.arms for run in arm.possible_runs})
+        self.warnings = [
+            f"{arm.label}: {text}" for arm in self.arms for text in span_warnings(arm.config, arm.plan.rows)
+        ]
+        digests = [arm.corpus.digests for arm in self.arms if arm.sweep]
+        if any(each["validation"] == each["test"] for each in digests):
+            self.warnings.append("rates are chosen on the test text; set both data.validation and data.test, apart")
+        # Why an arm can't train here. It isn't stored: another process, or a later one, may have more memory.
+        self._unfit: dict[PlannedArm, str] = {}
 
-    def run(self, on_step: Callable[[str, Line], None] = lambda name, line: None) -> dict[str, Any]:
-        """Writes `results.json` and `report.html`. An arm that diverges is reported, and the rest go on."""
-        runs, failed = [], []
-        for name, trainer in self.trainers.items():
-            try:
-                runs.append({"name": name} | trainer.run(functools.partial(on_step, name)) | _details(trainer))
-            except Diverged as error:
-                failed.append({"name": name, "error": str(error)})
-        train = self._shared.train
-        results = {
-            "format_version": FORMAT_VERSION,
-            "budget": {"flops": train.flops} if train.flops else {"steps": train.steps},
-            "data": self._shared.data.source,
-            "length": train.length,
-            "unigram_bits_per_byte": unigram_bits_per_byte(self._corpus.test),
-            "serving_length": SERVING_LENGTH,
-            "warnings": self.warnings,
-            "runs": sorted(runs, key=lambda run: run["bits_per_byte"]),
-            "failed": failed,
-        }
-        write_json(self.out / "results.json", results)
-        write_whole(self.out / "report.html", render_report(results))
-        return results
+    def run(self, watch: Watcher = _unwatched) -> results.Results:
+        """Shares the runs with any other process that has the same config and folder, and waits for theirs."""
+        self.folder.arrange()
+        awaited = None
+        while pending := [run for run in self._runs() if self._outcome(run) is None]:
+            if not any(self._train_if_free(run, watch) for run in pending):
+                if awaited != (awaited := ", ".join(run.folder for run in pending)):
+                    log.info("Waiting for other processes to finish %s", awaited)
+                time.sleep(1)
+        outcomes = {run: outcome for run in self._runs() if (outcome := self._outcome(run))}
+        found = results.gather(self.protocol, self.comparisons, outcomes, self.folder.path, self.warnings)
+        self.folder.write([json.dumps(found, indent=2) + "\n", results.as_csv(found), render_report(found)])
+        return found
 
+    def _runs(self) -> list[Run]:
+        """Sweeps first, since other runs wait for them. Then seed by seed, so that a part is already a comparison."""
+        runs = [run for arm in self.arms for run in runs_so_far(arm, self._outcome)]
+        return sorted(runs, key=lambda run: -1 if run.stage == "sweep" else run.arm.seeds.index(run.seed))
 
-def _details(trainer: Trainer) -> dict[str, Any]:
-    config, record = trainer.config, trainer.folder.record()
-    serving = cost(trainer.model, SERVING_LENGTH, config.train.dense_fraction)
-    lines = read_metrics(trainer.folder.path)
-    return {
-        "cache_bytes": serving.cache_bytes,
-        "decode_bytes_per_token": serving.decode_bytes_per_token,
-        "passes": trainer.plan.passes,
-        "spans": [
-            {"key": key, "value": span, "share_beyond": share_beyond(span, trainer.plan.rows)}
-            for key, span in config.spans
-        ],
-        "curve": [
-            {key: line[key] for key in ("step", "flops", "seconds", "validation_bits_per_byte")}
-            for line in lines
-            if "validation_bits_per_byte" in line
-        ],
-        "config": trainer.folder.config().model_dump(),
-    } | {key: record[key] for key in ("devices", "backends", "versions")}
+    def _outcome(self, run: Run) -> dict[str, Any] | None:
+        error = self._unfit.get(run.arm)
+        return self.folder.outcome(run.folder) or ({"error": error} if error else None)
+
+    def _train_if_free(self, run: Run, watch: Watcher) -> bool:
+        with self.folder.claim(run.folder) as free:
+            if free and self._outcome(run) is None:
+                self._train(run, watch)
+            return free
+
+    def _train(self, run: Run, watch: Watcher) -> None:
+        self.folder.check_unchanged(run.folder)
+        done = sum(self._outcome(other) is not None for other in self._runs())
+        total = sum(len(arm.sweep) + len(arm.seeds) for arm in self.arms)
+        try:
+            trainer = Trainer(run.config, run.arm.corpus, self.folder.path / run.folder)
+            self.folder.start(run.folder, run.arm.sources)
+            with watch(f"[{done + 1}/{total}] {run.folder}", trainer) as on_step:
+                trainer.run(on_step)
+        except Diverged as error:
+            self.folder.record_divergence(run.folder, f"diverged: {error}")
+        except InputError as error:  # the config has been checked, so this is about the machine
+            self._unfit[run.arm] = f"was refused: {error}"
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            self._unfit[run.arm] = "ran out of memory; raise train.micro_batches, or set train.remat=true"
+        if problem := (self._outcome(run) or {}).get("error"):
+            log.info("%s: %s", run.folder, problem)

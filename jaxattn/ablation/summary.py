@@ -1,72 +1,117 @@
 """The words and numbers of a comparison, which the terminal and the report both show."""
 
-from collections import Counter
 from typing import Any
 
-from jaxattn.training.config import RunConfig
+from jaxattn.ablation import grid
+from jaxattn.ablation.results import Entry, Results
 from jaxattn.units import binary_bytes, count
 
-Results = dict[str, Any]
+Table = tuple[list[str], list[list[str]]]
 
 
-def title(results: Results) -> str:
-    budget = results["budget"]
-    spent = f"{budget['flops']:.3g} FLOPs" if "flops" in budget else f"{budget['steps']:,} steps (so not equal FLOPs)"
-    return f"{results['data']}, {spent} an arm, rows of {results['length']:,} tokens"
+def title(comparison: Entry) -> str:
+    ((unit, amount),) = comparison["budget"].items()
+    spent = f"{amount:.3g} FLOPs an arm" if unit == "flops" else f"{amount:,.10g} {unit} an arm (so not equal FLOPs)"
+    text = f"{comparison['data']}, {spent}, rows of {comparison['length']:,} tokens"
+    return f"{grid.label(comparison['setting'])}: {text}" if comparison["setting"] else text
 
 
-def ranking(results: Results) -> tuple[list[str], list[list[str]]]:
-    """The table's header and rows, best first."""
-    header = ["arm", "bits/byte", "parameters", "tokens", "FLOPs", "tokens/s", "cached", "read/token"]
-    rows = [
-        [
-            run["name"],
-            f"{run['bits_per_byte']:.3f}",
-            f"{run['parameters']:,}",
-            count(run["tokens"]),
-            f"{run['flops']:.2e}",
-            f"{run['tokens_per_second']:,.0f}",
-            binary_bytes(run["cache_bytes"]),
-            binary_bytes(run["decode_bytes_per_token"]),
-        ]
-        for run in results["runs"]
-    ]
-    return header, rows
+def verdict(comparison: Entry) -> str:
+    if not comparison["ranking"]:
+        return "No arm finished."
+    best, *rest = comparison["ranking"]
+    if not rest:
+        return f"{best['name']} is the only arm ranked."
+    if best["ties"]:
+        return f"{best['name']} scores best, but is tied with {_listed(best['ties'])}."
+    if any(arm["gap_interval"] is None for arm in rest):
+        return f"{best['name']} scores best, but one seed can't tell a gap from noise."
+    return f"{best['name']} is ahead of every other arm."
+
+
+def score(value: float, metric: str, interval: float | None = None, sign: str = "") -> str:
+    scale, digits = (100, 1) if metric == "accuracy" else (1, 3)
+    return f"{scale * value:{sign}.{digits}f}" + ("" if interval is None else f" ± {scale * interval:.{digits}f}")
+
+
+def ranking(comparison: Entry) -> Table:
+    """Best first. Intervals, ties and rates get columns only where there are some."""
+    arms, metric = comparison["ranking"], comparison["metric"]
+    places = {arm["name"]: str(place) for place, arm in enumerate(arms, 1)}
+    seeded = any(arm["interval"] is not None for arm in arms)
+    rates = any(arm["sweep"] or arm["learning_rate"] != arms[0]["learning_rate"] for arm in arms)
+
+    def cells(arm: Entry) -> dict[str, Any]:
+        behind = arm is not arms[0] and arm["gap"] is not None
+        return {
+            "arm": f"{places[arm['name']]}. {arm['name']}" if seeded else arm["name"],
+            "accuracy %" if metric == "accuracy" else "bits/byte": score(arm["mean"], metric, arm["interval"]),
+            "gap to 1": seeded and (score(arm["gap"], metric, arm["gap_interval"], "+") if behind else ""),
+            "tied with": seeded and ", ".join(places[name] for name in arm["ties"]),
+            "rate": rates and f"{arm['learning_rate']:g}{' (edge)' * arm['rate_on_edge']}",
+            "parameters": f"{arm['parameters']:,}",
+            "tokens": count(arm["tokens"]),
+            "FLOPs": f"{arm['flops']:.2e}",
+            "tokens/s": f"{arm['tokens_per_second']:,.0f}",
+            "cached": binary_bytes(arm["cache_bytes"]),
+            "read/token": binary_bytes(arm["decode_bytes_per_token"]),
+        }
+
+    rows = [{key: text for key, text in cells(arm).items() if text is not False} for arm in arms]
+    return list(rows[0]) if rows else [], [list(row.values()) for row in rows]
 
 
 def notes(results: Results) -> list[str]:
-    return [
-        "One seed and one learning rate an arm: a small gap may be noise.",
-        f"Bits per byte are on held-out text, whose unigram entropy is {results['unigram_bits_per_byte']:.2f}.",
-        f"Bytes cached, and read per decoded token, are for one sequence of {results['serving_length'] >> 10}K.",
-    ]
+    comparisons, seeds, length = results["comparisons"], results["seeds"], results["serving_length"]
+    swept = any(arm["sweep"] for comparison in comparisons for arm in comparison["ranking"])
+    if seeds == 1:
+        lines = [f"One seed{'' if swept else ' and one learning rate'} an arm: a small gap may be noise."]
+    else:
+        lines = [
+            f"Means of {seeds} seeds{'' if swept else ' at one learning rate an arm'}, with 95% t-intervals.",
+            "Gaps are paired by seed, and two arms are tied if their gap's interval holds zero.",
+        ]
+    if swept:
+        lines.append("Rates were chosen on validation data, with another seed.")
+    entropies = dict.fromkeys(
+        f"{bits:.2f}" for each in comparisons if (bits := each["unigram_bits_per_byte"]) is not None
+    )
+    if entropies:
+        lines.append(f"Bits per byte are on held-out test text, whose unigram entropy is {' or '.join(entropies)}.")
+    if any(comparison["metric"] == "accuracy" for comparison in comparisons):
+        lines.append("Accuracy is the share of right answers in held-out test examples.")
+    return [*lines, f"Bytes cached, and read per decoded token, are for one sequence of {tokens(length)}."]
+
+
+def tokens(length: int) -> str:
+    return f"{length:,} tokens" if length % 1024 else f"{length >> 10}K tokens"
 
 
 def problems(results: Results) -> list[str]:
-    return results["warnings"] + [f"{arm['name']} failed: {arm['error']}" for arm in results["failed"]]
+    """A rate that diverges in a sweep is none: finding that out is what the sweep is for."""
+    lines = list(results["warnings"])
+    for index, comparison in enumerate(results["comparisons"]):
+        where = f" at {grid.label(comparison['setting'])}" if comparison["setting"] else ""
+        for side, end in (("lower", 0), ("higher", -1)):
+            edge = [arm for arm in comparison["ranking"] if arm["rate_on_edge"]]
+            if names := [arm["name"] for arm in edge if arm["sweep"][end]["learning_rate"] == arm["learning_rate"]]:
+                lines.append(f"The best rate for {_listed(names)}{where} is on the sweep's edge; add a {side} one.")
+        for run in failures(results):
+            if run["comparison"] == index:
+                which = f"rate {run['learning_rate']:g}, seed {run['seed']}"
+                lines.append(f"{run['name']}{where} ({which}) {run['error']}")
+    return lines
 
 
-def differences(results: Results) -> dict[str, list[str]]:
-    """For each arm, its layers and whatever else it doesn't share with all the others."""
-    configs = {run["name"]: RunConfig.parse(run["config"]) for run in results["runs"]}
-    settings = {
-        name: {mixer: config.mixer(mixer).model_dump() for mixer in config.pattern} for name, config in configs.items()
+def failures(results: Results) -> list[Entry]:
+    """The failed runs that cost an arm a seed, or its place in the ranking."""
+    reached = {
+        (run["comparison"], run["name"]) for run in results["runs"] + results["failed"] if run["stage"] == "final"
     }
-    mixers = [values for arm in settings.values() for values in arm.values()]
-    wholes = {name: config.model.model_dump() | config.train.model_dump() for name, config in configs.items()}
-    of_mixers = {key for values in mixers for key in values}
+    return [
+        run for run in results["failed"] if run["stage"] == "final" or (run["comparison"], run["name"]) not in reached
+    ]
 
-    def varies(key: str, among: list[dict[str, Any]]) -> bool:
-        return len({values[key] for values in among if key in values}) > 1
 
-    found = {}
-    for name, config in configs.items():
-        lines = []
-        for mixer, layers in Counter(config.layers).items():
-            values, span = settings[name][mixer], config.mixer(mixer).span
-            own = [key for key in values if key not in wholes[name] or varies(key, mixers) or (span and key == span[0])]
-            listed = [f"{key}={values[key]}" for key in own if key != "kind" and values[key] is not None]
-            lines.append(", ".join([f"{layers} x {values['kind']}", *listed]))
-        rest = [key for key in wholes[name] if key not in of_mixers and varies(key, list(wholes.values()))]
-        found[name] = lines + [f"{key}={wholes[name][key]}" for key in rest]
-    return found
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,33 +1,59 @@
 """`jaxattn ablate`."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxattn.cli import terminal
 from jaxattn.cli.shared import Overrides, progress
 
+if TYPE_CHECKING:
+    from jaxattn.training.trainer import Trainer
+
 
 def ablate(
     config: Annotated[str, typer.Argument(metavar="[CONFIG]", help="An ablation's name, or a YAML file.")] = "default",
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="Where results and runs go.", show_default="runs/CONFIG")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and their sizes; train nothing.")] = False,
 ) -> None:
-    """Train several architectures at one FLOP budget and equal parameters, and rank them."""
+    """Train several architectures at one FLOP budget and equal parameters, and rank them.
+
+    The same command again resumes, and several at once share the runs.
+    """
     from jaxattn.ablation import summary
-    from jaxattn.ablation.config import read_arms
+    from jaxattn.ablation.config import read_ablation
+    from jaxattn.ablation.preview import preview
     from jaxattn.ablation.run import Ablation
 
     overrides = overrides or []
     if "=" in config and not Path(config).is_file():
         config, overrides = "default", [config, *overrides]
-    ablation = Ablation(read_arms(config, overrides), out or Path("runs", Path(config).stem))
+    out = (out or Path("runs", Path(config).stem)).expanduser()
+    ablation = Ablation(read_ablation(config, overrides), out)
     terminal.warn(ablation.warnings)
-    with progress(ablation.trainers) as on_step:
-        results = ablation.run(on_step)
-    print(summary.title(results), end="\n\n")
-    terminal.show_table(*summary.ranking(results))
-    print("", *summary.notes(results), *summary.problems(results), f"Report: {ablation.out / 'report.html'}", sep="\n")
-    if results["failed"]:
+    if dry_run:
+        table, total = preview(ablation.arms, ablation.folder)
+        terminal.show_table(*table)
+        print(f"\n{total}")
+        return
+
+    results = ablation.run(_watch)
+    for comparison in results["comparisons"]:
+        print(summary.title(comparison), end="\n\n")
+        if comparison["ranking"]:
+            terminal.show_table(*summary.ranking(comparison))
+            print()
+    print(*summary.notes(results), *summary.problems(results), f"Report: {out / 'report.html'}", sep="\n")
+    if summary.failures(results):
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _watch(caption: str, trainer: "Trainer") -> Iterator[Callable[[dict[str, Any]], None]]:
+    with progress({caption: trainer}) as on_step:
+        yield functools.partial(on_step, caption)

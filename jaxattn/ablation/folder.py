@@ -1,0 +1,171 @@
+"""An ablation's folder: which stored run is which, and which process may train it."""
+
+import contextlib
+import hashlib
+import inspect
+import itertools
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from jaxattn.ablation.grid import dotted
+from jaxattn.errors import InputError, RunError
+from jaxattn.layers.mixer import MIXERS, Mixer
+from jaxattn.training.config import RunConfig
+from jaxattn.training.folder import _FREE_TO_CHANGE, RunFolder, write_json, write_whole
+from jaxattn.training.metrics import read_metrics
+
+log = logging.getLogger(__name__)
+
+OUTPUTS = ("results.json", "results.csv", "report.html")
+_ASIDE = "superseded"
+_SOURCES = "mixers.json"
+_DIVERGED = "diverged.json"
+
+# All that a run's outcome depends on: config keys, and digests of the data and of the mixers' source.
+Identity = dict[str, Any]
+
+
+def identity(config: RunConfig, data: dict[str, str], sources: dict[str, str]) -> Identity:
+    keys = dotted(config.on_any_device().model_dump())
+    return (
+        {key: value for key, value in keys if not key.startswith(_FREE_TO_CHANGE)}
+        | {f"the {split} data": digest for split, digest in data.items()}
+        | {f"the source of {kind}": digest for kind, digest in sources.items()}
+    )
+
+
+def mixer_sources(config: RunConfig) -> dict[str, str]:
+    """For each kind of mixer in use, a digest of the files that define its class and its bases."""
+    found = {}
+    for kind in sorted({config.mixer(name).kind for name in config.pattern}):
+        files = (inspect.getsourcefile(base) for base in MIXERS[kind].__mro__ if issubclass(base, Mixer))
+        found[kind] = hashlib.sha256(b"".join(Path(file).read_bytes() for file in files if file)).hexdigest()
+    return found
+
+
+def folder_name(*parts: str) -> str:
+    """One that any file system takes, for a run that `parts` describe."""
+    name = re.sub(r"[^\w.+-]+", "_", "_".join(filter(None, parts)).replace("=", "-").replace(")", ""))
+    if len(name.encode()) > 200 or name.casefold() in (*OUTPUTS, _ASIDE):
+        return f"{name[:48]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return name
+
+
+class AblationFolder:
+    """`wanted` has the identity of each run that the ablation may need, by its folder's name."""
+
+    def __init__(self, path: Path, wanted: dict[str, Identity]) -> None:
+        self.path, self._wanted = path, wanted
+        self._outcomes: dict[str, dict[str, Any]] = {}
+        if path.exists() and not path.is_dir():
+            raise InputError(f"{path} is a file; choose a folder for --out")
+        for name in OUTPUTS:
+            if (path / name).exists() and not self._stored():
+                raise InputError(f"{path} is not an ablation's folder, but has a {name}; choose another --out")
+
+    def changes(self, name: str) -> list[str]:
+        """What sets the run now stored under `name`, if there is one, apart from the one wanted there."""
+        if not RunFolder(self.path / name).exists:
+            return []
+        old, new = _stored_identity(self.path / name), self._wanted[name]
+        return [key for key in old | new if old.get(key) != new.get(key)] if old else ["the kind of run"]
+
+    def places(self) -> dict[str, Path]:
+        """Where each wanted run that has been started now is: under its name, under another, or aside."""
+        found = {}
+        spare: dict[str, list[Path]] = {}
+        for path in self._stored():
+            stored = _stored_identity(path)
+            if path.parent == self.path and stored and stored == self._wanted.get(path.name):
+                found[path.name] = path
+            else:
+                spare.setdefault(json.dumps(stored, sort_keys=True), []).append(path)
+        for name, wanted in self._wanted.items():
+            if name not in found and (same := spare.get(json.dumps(wanted, sort_keys=True))):
+                found[name] = same.pop()
+        return found
+
+    def arrange(self) -> None:
+        """Moves aside each run that is in a wanted one's place, and brings back any that is wanted again."""
+        with self._lock("folder"), contextlib.ExitStack() as locks:
+            stale = {name: changes for name in self._wanted if (changes := self.changes(name))}
+            elsewhere = [path for name, path in self.places().items() if path != self.path / name]
+            for name in {*stale, *(path.name for path in elsewhere if path.parent == self.path)}:
+                if not locks.enter_context(self.claim(name)):
+                    raise InputError(f"another ablation is training in {self.path / name}; choose another --out")
+            for name, changes in stale.items():
+                numbered = (self.path / _ASIDE / f"{name}.{number}" for number in itertools.count(1))
+                aside = next(path for path in numbered if not path.exists())
+                aside.parent.mkdir(exist_ok=True)
+                (self.path / name).rename(aside)
+                log.info("Moved %s to %s, since %s changed", self.path / name, aside, " and ".join(changes))
+            for name, path in self.places().items() if elsewhere else ():
+                if not (self.path / name).exists():
+                    path.rename(self.path / name)
+                    log.info("Moved %s to %s, since it is the same run", path, self.path / name)
+
+    @contextlib.contextmanager
+    def claim(self, name: str) -> Iterator[bool]:
+        """Says whether this process has the run to itself. The lock ends with the process, however that ends."""
+        lock = self._lock(f"run-{name}")
+        with contextlib.suppress(Timeout):
+            lock.acquire(blocking=False)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
+
+    def start(self, name: str, sources: dict[str, str]) -> None:
+        (self.path / name).mkdir(exist_ok=True)
+        write_json(self.path / name / _SOURCES, sources)
+
+    def record_divergence(self, name: str, error: str) -> None:
+        """It would only happen again, so the run counts as finished."""
+        write_json(self.path / name / _DIVERGED, {"error": error})
+
+    def outcome(self, name: str) -> dict[str, Any] | None:
+        if name not in self._outcomes and (found := outcome_in(self.path / name)):
+            self.check_unchanged(name)
+            self._outcomes[name] = found
+        return self._outcomes.get(name)
+
+    def check_unchanged(self, name: str) -> None:
+        if self.changes(name):
+            raise RunError(f"another ablation has put its own run in {self.path / name}; give each its own --out")
+
+    def write(self, texts: Iterable[str]) -> None:
+        """One text for each of `OUTPUTS`."""
+        with self._lock("folder"):
+            for name, text in zip(OUTPUTS, texts, strict=True):
+                write_whole(self.path / name, text)
+
+    def _stored(self) -> list[Path]:
+        return [file.parent for where in ("*", f"{_ASIDE}/*") for file in sorted(self.path.glob(f"{where}/{_SOURCES}"))]
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self.path / ".locks" / name)
+
+
+def outcome_in(path: Path) -> dict[str, Any] | None:
+    """A finished run's result, or its `error` if it diverged."""
+    if result := RunFolder(path).result():
+        return result | {"validation_loss": read_metrics(path)[-1]["validation_loss"]}
+    return json.loads((path / _DIVERGED).read_bytes()) if (path / _DIVERGED).exists() else None
+
+
+def _stored_identity(path: Path) -> Identity | None:
+    """None for a run that no ablation made, or whose config can't be read here, say for want of its plugin."""
+    run = RunFolder(path)
+    if not run.exists or not (path / _SOURCES).exists():
+        return None
+    data = run.record()["data"]
+    try:
+        return identity(run.config(), data, json.loads((path / _SOURCES).read_bytes()))
+    except InputError:
+        return None

@@ -1,0 +1,50 @@
+"""What `--dry-run` shows."""
+
+from jaxattn.ablation.folder import AblationFolder, outcome_in
+from jaxattn.ablation.plan import PlannedArm, Run
+from jaxattn.ablation.results import Entry
+from jaxattn.ablation.summary import Table
+from jaxattn.ablation.sweep import best_rate
+from jaxattn.cost import parameters
+from jaxattn.units import count
+
+
+def preview(arms: list[PlannedArm], folder: AblationFolder) -> tuple[Table, str]:
+    """A row for each run, and their sum. Sizes are for the first seed's data order; others hardly differ."""
+    places = folder.places()
+
+    def outcome(run: Run) -> Entry | None:
+        return outcome_in(places[run.folder]) if run.folder in places else None
+
+    def state(run: Run) -> str:
+        if result := outcome(run):
+            return "diverged" if "error" in result else "done"
+        if run.folder in places:
+            return "started"
+        changes = folder.changes(run.folder)
+        return f"redo: {' and '.join(changes)} changed" if changes else "to do"
+
+    rows, left, flops_left = [], 0, 0.0
+    for arm in arms:
+        sizes, flops = _sizes(arm)
+        rate = best_rate(arm, outcome)
+        runs = [
+            (f"{run.learning_rate:g}", run.seed, state(run)) for run in arm.sweep + (arm.finals(rate) if rate else [])
+        ]
+        if not rate and not all(map(outcome, arm.sweep)):
+            runs += [("best", seed, "to do") for seed in arm.seeds]
+        rows += [[arm.label, shown, str(seed), *sizes, status] for shown, seed, status in runs]
+        unfinished = sum(status not in ("done", "diverged") for *_, status in runs)
+        left, flops_left = left + unfinished, flops_left + unfinished * flops
+    header = ["arm", "rate", "seed", "parameters", "steps", "tokens", "FLOPs", "passes", "state"]
+    return (header, rows), f"{left} of {len(rows)} runs to do, {flops_left:.2e} FLOPs in all."
+
+
+def _sizes(arm: PlannedArm) -> tuple[list[str], float]:
+    plan, train = arm.plan, arm.config.train
+    # From a sample of the steps, since reading every batch of a large run takes minutes.
+    steps = range(0, plan.steps, -(-plan.steps // 64))
+    flops = train.flops or plan.steps * sum(plan.batch(step)[1] for step in steps) / len(steps)
+    tokens = (plan.steps - 1) * train.batch * train.length + plan.batch(plan.steps - 1)[0].tokens
+    sizes = [f"{parameters(arm.model):,}", f"{plan.steps:,}", count(tokens), f"{flops:.2e}", f"{plan.passes:.2f}"]
+    return sizes, flops

@@ -1,0 +1,126 @@
+"""What `results.json` and `results.csv` hold."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxattn.ablation import grid
+from jaxattn.ablation.config import Protocol
+from jaxattn.ablation.differences import differences
+from jaxattn.ablation.plan import PlannedArm, Run
+from jaxattn.ablation.statistics import rank
+from jaxattn.cost import cost
+from jaxattn.data.corpus import unigram_bits_per_byte
+from jaxattn.training.folder import RunFolder
+from jaxattn.training.metrics import read_metrics
+from jaxattn.training.preflight import share_beyond
+
+FORMAT_VERSION = 1
+
+Results = dict[str, Any]
+Entry = dict[str, Any]
+
+_AVERAGED = ("tokens", "flops", "seconds", "tokens_per_second")
+
+
+def gather(
+    protocol: Protocol, comparisons: list[list[PlannedArm]], outcomes: dict[Run, Entry], out: Path, warnings: list[str]
+) -> Results:
+    """From the outcome of every run, which is its result or its `error`."""
+    results: Results = {"format_version": FORMAT_VERSION, "seeds": protocol.seeds, "faithful": protocol.faithful}
+    results |= {"serving_length": protocol.serving_length, "warnings": warnings}
+    results |= {"comparisons": [], "runs": [], "failed": []}
+    for index, arms in enumerate(comparisons):
+        entries = []
+        for arm in arms:
+            shared = _serving(arm, protocol.serving_length)
+            for run, outcome in outcomes.items():
+                if run.arm is arm:
+                    entry = {"name": arm.name, "comparison": index, "stage": run.stage, "folder": run.folder}
+                    entry |= {"seed": run.seed, "learning_rate": run.learning_rate} | outcome
+                    entries.append(entry if "error" in entry else entry | shared | _stored(out / run.folder))
+        runs = [entry for entry in entries if "error" not in entry]
+        results["comparisons"].append(_comparison(arms, runs, entries))
+        places = {arm["name"]: place for place, arm in enumerate(results["comparisons"][-1]["ranking"])}
+        results["runs"] += sorted(runs, key=lambda run: (run["stage"] == "sweep", places.get(run["name"], len(arms))))
+        results["failed"] += [entry for entry in entries if "error" in entry]
+    return results
+
+
+def _serving(arm: PlannedArm, length: int) -> Entry:
+    serving = cost(arm.model, length, arm.config.train.dense_fraction)
+    return {"cache_bytes": serving.cache_bytes, "decode_bytes_per_token": serving.decode_bytes_per_token}
+
+
+def _stored(path: Path) -> Entry:
+    folder = RunFolder(path)
+    record = folder.record()
+    curve = [
+        {key: value for key, value in line.items() if key.startswith(("step", "flops", "seconds", "validation_"))}
+        for line in read_metrics(path)
+        if "validation_loss" in line
+    ]
+    facts = {key: record[key] for key in ("devices", "backends", "versions")}
+    return {"curve": curve, "config": folder.config().model_dump()} | facts
+
+
+def _comparison(arms: list[PlannedArm], runs: list[Entry], attempts: list[Entry]) -> Entry:
+    config, corpus = arms[0].config, arms[0].corpus
+    finals = {arm.name: [run for run in runs if (run["name"], run["stage"]) == (arm.name, "final")] for arm in arms}
+    scores = {name: {run["seed"]: run[corpus.metric] for run in own} for name, own in finals.items() if own}
+    apart, by_name = differences({arm.name: arm.config for arm in arms}), {arm.name: arm for arm in arms}
+
+    def details(name: str) -> Entry:
+        arm, own = by_name[name], finals[name]
+        rate, plan = own[0]["learning_rate"], arm.plan
+        swept = [run for run in attempts if (run["name"], run["stage"]) == (name, "sweep")]
+        return {
+            "seeds": [run["seed"] for run in own],
+            "learning_rate": rate,
+            "rate_on_edge": bool(swept) and rate in (arm.learning_rates[0], arm.learning_rates[-1]),
+            "sweep": [
+                {"learning_rate": run["learning_rate"], "validation": run.get(f"validation_{corpus.metric}")}
+                for run in swept
+            ],
+            **{key: own[0][key] for key in ("parameters", "cache_bytes", "decode_bytes_per_token")},
+            **{key: float(np.mean([run[key] for run in own])) for key in _AVERAGED},
+            "passes": own[0]["steps"] * config.train.batch / len(plan.rows),
+            "spans": [
+                {"key": key, "value": span, "share_beyond": share_beyond(span, plan.rows)}
+                for key, span in arm.config.spans
+            ],
+            "differences": apart[name],
+        }
+
+    standings = rank(scores, higher_is_better=corpus.metric == "accuracy")
+    return {
+        "setting": arms[0].setting,
+        "data": config.data.source,
+        "length": config.train.length,
+        "budget": config.train.model_dump(include={"flops", "steps", "tokens", "seconds"}, exclude_none=True),
+        "metric": corpus.metric,
+        "unigram_bits_per_byte": unigram_bits_per_byte(corpus.test) if corpus.metric == "bits_per_byte" else None,
+        "ranking": [standing._asdict() | details(standing.name) for standing in standings],
+    }
+
+
+def as_csv(results: Results) -> str:
+    """A row for each run, failed ones too, with a column for each key of its comparison's setting."""
+    rows = []
+    for run in results["runs"] + results["failed"]:
+        setting = results["comparisons"][run["comparison"]]["setting"]
+        cells = {"name": run["name"]} | dict(grid.dotted(setting)) | run
+        rows.append({key: _as_text(value) for key, value in cells.items() if not isinstance(value, dict | list)})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would take some text for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
