@@ -18,6 +18,7 @@ class Cost(NamedTuple):
     prefill_flops: float
     decode_flops_per_token: float
     decode_bytes_per_token: int
+    decode_score_flops_per_token: float  # the part of a decoding step that compares the token with earlier ones
 
 
 def parameters(model: Model) -> int:
@@ -39,10 +40,11 @@ def cost(model: Model, length: int, dense_fraction: float) -> Cost:
         train_flops_per_token=float(main + dense_fraction * (dense - main)),
         cache_bytes=sum(mixer.cache_bytes(length, entry_bytes) for mixer in model.mixers),
         prefill_flops=float(forward.sum()),
-        decode_flops_per_token=float(forward[-1]),
+        decode_flops_per_token=sum(mixer.decode_flops(length) for mixer in model.mixers) + _other_flops(model),
         decode_bytes_per_token=sum(mixer.decode_bytes(length, entry_bytes) for mixer in model.mixers),
+        decode_score_flops_per_token=sum(mixer.decode_score_flops(length) for mixer in model.mixers),
     )
 
 
 def _other_flops(model: Model) -> float:
-    return sum(projection_flops(block.mlp) for block in model.blocks) + 2.0 * model.embedding.size
+    return sum(projection_flops(block.mlp) for block in model.blocks if block.mlp) + 2.0 * model.embedding.size

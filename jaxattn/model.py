@@ -1,95 +1,59 @@
 """A decoder: an embedding, pre-norm blocks of a mixer and an MLP, and a head."""
 
-from typing import Any, Self
+import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Int
-from pydantic import Field, field_serializer, model_validator
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxattn.errors import InputError, unknown
-from jaxattn.layers.mixer import MIXERS, Activations, AuxLosses, Context, Mixer, MixerConfig, Phase, mixer_config
+from jaxattn.cache import Cache
+from jaxattn.errors import InputError
+from jaxattn.layers.mixer import MIXERS, Activations, AuxLosses, Context, Mixer, MixerConfig, Phase
 from jaxattn.layers.parts import RMSNorm, projection
 from jaxattn.layers.size import Size
+from jaxattn.model_config import ModelConfig
 from jaxattn.ops.blocks import contract
-from jaxattn.ops.checks import check_integers, check_shapes
+from jaxattn.ops.checks import check_count, check_integers, check_shapes
 from jaxattn.ops.documents import positions
-from jaxattn.schema import Section
 
 # Parameters by dotted path, such as "blocks.0.mixer.q.kernel". This is what is trained and stored.
 Weights = dict[str, Array]
+Logits = Float[Array, "batch time vocab"]
 
-
-class ModelConfig(Section):
-    """A size, some named mixers, and a pattern of their names that repeats over the depth."""
-
-    model: Size
-    mixers: dict[str, dict[str, Any]] = Field(min_length=1)
-    pattern: list[str] = Field(min_length=1)
-
-    def mixer(self, name: str) -> MixerConfig:
-        return mixer_config(name, self.mixers[name], self.model)
-
-    @property
-    def layers(self) -> list[str]:
-        return [self.pattern[index % len(self.pattern)] for index in range(self.model.depth)]
-
-    @property
-    def spans(self) -> list[tuple[str, int]]:
-        """Each window or `top_k` in use."""
-        return sorted({span for name in set(self.pattern) if (span := self.mixer(name).span)})
-
-    def on_any_device(self) -> Self:
-        """The same model, with every backend left to `auto`."""
-        mixers = {name: {key: own[key] for key in own if key != "backend"} for name, own in self.mixers.items()}
-        return self.replace(model=self.model.replace(backend="auto"), mixers=mixers)
-
-    @model_validator(mode="after")
-    def _every_mixer_is_valid_and_placed(self) -> Self:
-        for name in self.pattern:
-            if name not in self.mixers:
-                raise unknown("mixer in pattern", name, self.mixers)
-        for name, values in self.mixers.items():
-            if name not in self.pattern and "kind" not in values:
-                raise unknown("mixer", name, self.pattern)
-            self.mixer(name)
-        needed = max(map(self.pattern.index, self.pattern)) + 1
-        if self.model.depth < needed:
-            left_out = self.pattern[needed - 1]
-            raise InputError(f"model.depth={self.model.depth} leaves out the {left_out!r} mixer; the least is {needed}")
-        return self
-
-    @field_serializer("mixers")
-    def _with_defaults(self, mixers: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """A stored config spells out defaults, which may change, and leaves out what is inherited."""
-        return {
-            name: self.mixer(name).model_dump(exclude=Size.model_fields.keys() - values.keys())
-            for name, values in mixers.items()
-        }
+_ENDLESS = 1 << 40
 
 
 class MLP(nnx.Module):
     def __init__(self, size: Size, *, rngs: nnx.Rngs) -> None:
-        self.gate = projection(size.width, size.mlp_width, size, rngs)
-        self.up = projection(size.width, size.mlp_width, size, rngs)
-        self.down = projection(size.mlp_width, size.width, size, rngs, residual=True)
+        self.activation = size.activation
+        self.gate = projection(size.width, size.mlp_width, size, rngs, bias=size.mlp_bias)
+        self.up = projection(size.width, size.mlp_width, size, rngs, bias=size.mlp_bias)
+        self.down = projection(size.mlp_width, size.width, size, rngs, residual=True, bias=size.mlp_bias)
 
     def __call__(self, x: Activations) -> Activations:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        return self.down(getattr(jax.nn, self.activation)(self.gate(x)) * self.up(x))
 
 
 class Block(nnx.Module):
     def __init__(self, config: MixerConfig, size: Size, *, rngs: nnx.Rngs) -> None:
         self.mixer_norm = RMSNorm(size.width, size)
         self.mixer = MIXERS[config.kind](config, size, rngs=rngs)
-        self.mlp_norm = RMSNorm(size.width, size)
-        self.mlp = MLP(size, rngs=rngs)
+        self.mixer_post_norm = RMSNorm(size.width, size) if size.post_norms else None
+        self.mlp_norm = RMSNorm(size.width, size) if config.mlp else None
+        self.mlp = MLP(size, rngs=rngs) if config.mlp else None
+        self.mlp_post_norm = RMSNorm(size.width, size) if config.mlp and size.post_norms else None
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
         mixed, losses = self.mixer(self.mixer_norm(x), context)
-        x += mixed
-        return x + self.mlp(self.mlp_norm(x)), losses
+        return self.after_mixer(x, mixed), losses
+
+    def after_mixer(self, x: Activations, mixed: Activations) -> Activations:
+        x += self.mixer_post_norm(mixed) if self.mixer_post_norm else mixed
+        if self.mlp and self.mlp_norm:
+            added = self.mlp(self.mlp_norm(x))
+            x += self.mlp_post_norm(added) if self.mlp_post_norm else added
+        return x
 
 
 class Model(nnx.Module):
@@ -110,9 +74,9 @@ class Model(nnx.Module):
 
     def __call__(
         self, tokens: Int[ArrayLike, "batch time"], segment_ids: Int[ArrayLike, "batch time"] | None = None
-    ) -> Float[Array, "batch time vocab"]:
+    ) -> Logits:
         """The float32 logits of each token's successor."""
-        return self.logits(self.hidden(tokens, segment_ids, phase="inference")[0])
+        return _logits(self, jnp.asarray(tokens), None if segment_ids is None else jnp.asarray(segment_ids))
 
     def hidden(
         self,
@@ -125,26 +89,57 @@ class Model(nnx.Module):
         """What the head reads, and each auxiliary loss for each token, summed over layers."""
         tokens, segment_ids = jnp.asarray(tokens), None if segment_ids is None else jnp.asarray(segment_ids)
         check_shapes(tokens=(tokens, "batch time"), segment_ids=(segment_ids, "batch time"))
-        check_integers("tokens", tokens)
-        places = jnp.arange(tokens.shape[1])[None]
-        if segment_ids is not None:
-            tokens, places = jnp.where(segment_ids >= 0, tokens, 0), positions(segment_ids)
+        places = jnp.arange(tokens.shape[1])[None] if segment_ids is None else positions(segment_ids)
         context = Context(segment_ids, places, phase)
-
-        def apply(block: Block, x: Activations) -> tuple[Activations, AuxLosses]:
-            return block(x, context)
-
-        # The residual stream stays float32. A token outside the vocabulary gives NaN, not its neighbour's row.
-        x = self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+        x = self.embed(tokens, context)
         totals: AuxLosses = {}
-        for block in self.blocks:
+        for layer, block in enumerate(self.blocks):
+            apply = functools.partial(Block.__call__, context=context._replace(layer=layer))
             x, losses = (jax.checkpoint(apply) if remat else apply)(block, x)
             totals |= {name: totals.get(name, 0) + loss for name, loss in losses.items()}
         return self.norm(x), totals
 
+    def embed(self, tokens: Int[Array, "batch time"], context: Context) -> Activations:
+        """The residual stream, which stays float32. A token outside the vocabulary gives NaN, not another's row."""
+        check_integers("tokens", tokens)
+        x = self.embedding[...].at[jnp.where(context.real, tokens, 0)].get(mode="fill", wrap_negative_indices=False)
+        return x * self.size.width**0.5 if self.size.scale_embeddings else x
+
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        head = self.embedding if self.size.tie_embeddings else self.unembedding
-        return contract("...d,vd->...v", hidden, head[...].astype(hidden.dtype))
+        head, cap = self.embedding if self.size.tie_embeddings else self.unembedding, self.size.logit_softcap
+        logits = contract("...d,vd->...v", hidden, head[...].astype(hidden.dtype))
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def init_cache(self, batch: int, max_length: int) -> Cache:
+        """An empty cache. If a longer one would be no larger, it can run on without limit."""
+        check_count("batch", batch)
+        check_count("max_length", max_length)
+        grows = any(mixer.cache_bytes(max_length, 1) < mixer.cache_bytes(_ENDLESS, 1) for mixer in self.mixers)
+        layers = tuple(mixer.init_cache(batch, max_length) for mixer in self.mixers)
+        return Cache(jnp.zeros(batch, jnp.int32), layers, max_length if grows else None)
+
+    def extend(
+        self,
+        tokens: Int[ArrayLike, "batch time"],
+        cache: Cache,
+        mask: Bool[ArrayLike, "batch time"] | None = None,
+        last_only: bool = False,
+    ) -> tuple[Logits, Cache]:
+        """Continues each row's document, with the logits that one pass over all of it gives.
+
+        Args:
+            mask: Marks the real tokens. The others, wherever they are, change nothing and get logits of zero.
+            last_only: Only the logits of each row's last real token, with a time axis of one.
+
+        Running past the cache's `max_length` raises, or under `jit` gives NaN logits.
+        """
+        tokens = jnp.asarray(tokens)
+        real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        check_shapes(tokens=(tokens, "batch time"), mask=(real, "batch time"), cache=(cache.lengths, "batch"))
+        if len(cache.layers) != len(self.blocks):
+            raise InputError(f"the cache has {len(cache.layers)} layers, but the model has {len(self.blocks)}")
+        cache.check_room(real)
+        return _extend(self, tokens, cache, real, last_only)
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -165,3 +160,30 @@ class Model(nnx.Module):
 
 def _dotted(path: tuple) -> str:
     return ".".join(map(str, path))
+
+
+@jax.jit
+def _logits(model: Model, tokens: Int[Array, "batch time"], segment_ids: Int[Array, "batch time"] | None) -> Logits:
+    return model.logits(model.hidden(tokens, segment_ids, phase="inference")[0])
+
+
+@functools.partial(jax.jit, static_argnames="last_only")
+def _extend(
+    model: Model, tokens: Int[Array, "batch time"], cache: Cache, real: Bool[Array, "batch time"], last_only: bool
+) -> tuple[Logits, Cache]:
+    # With each row's real tokens moved to its front, a mixer needs no case for padding before or between them.
+    rows, steps, counts = jnp.arange(len(tokens))[:, None], jnp.arange(tokens.shape[1]), real.sum(1, dtype=jnp.int32)
+    context = Context(jnp.where(steps < counts[:, None], 0, -1), cache.lengths[:, None] + steps, "inference")
+    x = model.embed(tokens[rows, jnp.argsort(~real, axis=1, stable=True)], context)
+    layers = []
+    for layer, (block, kept) in enumerate(zip(model.blocks, cache.layers, strict=True)):
+        mixed, kept = block.mixer.extend(block.mixer_norm(x), context._replace(layer=layer), kept)
+        x = block.after_mixer(x, mixed)
+        layers.append(kept)
+
+    places = (counts[:, None] if last_only else real.cumsum(1)) - 1
+    logits = model.logits(model.norm(x[rows, places]))
+    if cache.max_length is not None:
+        logits = jnp.where((cache.lengths[:, None] + places < cache.max_length)[..., None], logits, jnp.nan)
+    logits = jnp.where((places >= 0 if last_only else real)[..., None], logits, 0)
+    return logits, Cache(cache.lengths + counts, tuple(layers), cache.max_length)

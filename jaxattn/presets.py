@@ -104,4 +104,7 @@ def with_presets(tree: Tree, *, faithful: bool = True) -> Tree:
         chosen = tree["model"] if isinstance(tree.get("model"), dict) else {}
         for name, values in particulars.items():
             architecture["mixers"][name] |= {key: value for key, value in values.items() if key not in chosen}
-    return layered({"data": {}}, preset("size", tree["size"]), architecture, tree)
+    size = preset("size", tree["size"])
+    if pattern := architecture.get("pattern"):  # a preset's depth grows to hold every mixer; the user's doesn't
+        size["model"]["depth"] = max(size["model"]["depth"], max(map(pattern.index, pattern)) + 1)
+    return layered({"data": {}}, size, architecture, tree)

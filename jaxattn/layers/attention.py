@@ -1,79 +1,70 @@
-"""Softmax attention, over the whole past or a sliding window."""
+"""Softmax attention over the whole past, with any number of key/value heads."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
-from pydantic import PositiveInt
+from pydantic import PositiveFloat
 
-from jaxattn import ops
-from jaxattn.layers.mixer import Activations, AuxLosses, Context, Flops, Lengths, Mixer, MixerConfig
-from jaxattn.layers.parts import RMSNorm, join_heads, projection, projection_flops, rope, split_heads
+from jaxattn.layers.mixer import Activations, Context, MixerConfig
+from jaxattn.layers.parts import RMSNorm, join_heads, projection, split_heads
+from jaxattn.layers.rope import Rope
 from jaxattn.layers.size import AttentionStyle, Size
-
-PerHead = Float[Array, "batch time _ dim"]
-
-
-class AttentionConfig(AttentionStyle, MixerConfig):
-    pass
+from jaxattn.layers.softmax import Entries, PerHead, SoftmaxMixer
 
 
-class WindowConfig(AttentionConfig):
-    window: PositiveInt
-
-    @property
-    def span(self) -> tuple[str, int]:
-        return "window", self.window
+class GroupedConfig(AttentionStyle, MixerConfig):
+    scale: PositiveFloat | None = None  # by default head_dim ** -0.5
+    qkv_bias: bool = False
+    out_bias: bool = False
 
 
-class Attention(Mixer):
-    kind = "attention"
-    Config: ClassVar[type[AttentionConfig]] = AttentionConfig
+class AttentionConfig(GroupedConfig):
+    softcap: PositiveFloat | None = None
+    sink_logits: bool = False
 
-    def __init__(self, config: AttentionConfig, size: Size, *, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.window = config.window if isinstance(config, WindowConfig) else None
+
+class GroupedHeads(SoftmaxMixer):
+    """The projections around the attention."""
+
+    def __init__(self, config: GroupedConfig, size: Size, *, rngs: nnx.Rngs) -> None:
         inner, shared = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self.q = projection(size.width, inner, size, rngs)
-        self.k = projection(size.width, shared, size, rngs)
-        self.v = projection(size.width, shared, size, rngs)
-        self.out = projection(inner, size.width, size, rngs, residual=True)
+        self.config, self.dtype, self.scale = config, size.arithmetic, config.scale or config.head_dim**-0.5
+        self.entry_shapes = ((config.kv_heads, config.head_dim),) * 2
+        self.score_flops = self.value_flops = 2 * inner
+        self.rope = Rope(config, int(config.head_dim * config.rope_fraction))
+
+        self.q = projection(size.width, inner, size, rngs, bias=config.qkv_bias)
+        self.k = projection(size.width, shared, size, rngs, bias=config.qkv_bias)
+        self.v = projection(size.width, shared, size, rngs, bias=config.qkv_bias)
+        self.out = projection(inner, size.width, size, rngs, residual=True, bias=config.out_bias)
         if config.output_gate:
             self.gate = projection(size.width, inner, size, rngs)
         if config.qk_norm != "none":
             self.q_norm = RMSNorm(config.head_dim, size, zero_centred=config.qk_norm == "zero-centred")
             self.k_norm = RMSNorm(config.head_dim, size, zero_centred=config.qk_norm == "zero-centred")
 
-    def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
-        q, k, v = self.project(x, context)
-        out = ops.attention(q, k, v, window=self.window, segment_ids=context.segment_ids, backend=self.config.backend)
-        return self.finish(out, x), {}
-
-    def project(self, x: Activations, context: Context) -> tuple[PerHead, PerHead, PerHead]:
+    def project(self, x: Activations, context: Context) -> tuple[PerHead, Entries]:
         q, k, v = (split_heads(part(x), self.config.head_dim) for part in (self.q, self.k, self.v))
         if self.config.qk_norm != "none":
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rope(part, context.positions, self.config.rope_base, self.config.rope_fraction) for part in (q, k))
-        return q, k, v
+        return self.rope(q, context.positions), (self.rope(k, context.positions), v)
 
     def finish(self, out: PerHead, x: Activations) -> Activations:
         joined = join_heads(out)
         return self.out(joined * jax.nn.sigmoid(self.gate(x)) if self.config.output_gate else joined)
 
-    @property
-    def score_flops(self) -> int:
-        """For one query and one key, over all heads. Weighting the value costs as much again."""
-        return 2 * self.config.heads * self.config.head_dim
 
-    def forward_flops(self, lengths: Lengths) -> Flops:
-        return projection_flops(self) + 2 * self.score_flops * np.minimum(lengths, self.window or np.inf)
+class Attention(GroupedHeads):
+    kind = "attention"
+    Config: ClassVar[type[AttentionConfig]] = AttentionConfig
 
-    def cache_bytes(self, length: int, entry_bytes: int) -> int:
-        return min(length, self.window or length) * 2 * self.config.kv_heads * self.config.head_dim * entry_bytes
+    def __init__(self, config: AttentionConfig, size: Size, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, size, rngs=rngs)
+        if config.sink_logits:
+            self.sink_logits = nnx.Param(jnp.zeros(config.heads, jnp.float32))
 
-
-class WindowAttention(Attention):
-    kind = "window"
-    Config = WindowConfig
+    def attend(self, q: PerHead, entries: Entries, **keywords: Any) -> Any:
+        sink_logits = self.sink_logits[...] if self.config.sink_logits else None
+        return super().attend(q, entries, softcap=self.config.softcap, sink_logits=sink_logits, **keywords)

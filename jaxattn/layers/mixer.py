@@ -1,11 +1,12 @@
 """What a mixer is. The model, trainer, cost model and report ask it, and never branch on its kind."""
 
 import abc
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.size import Size
@@ -24,10 +25,30 @@ class Context(NamedTuple):
     segment_ids: Int[Array, "batch time"] | None
     positions: Int[Array, "#batch time"]
     phase: Phase
+    layer: int = 0
+
+    @property
+    def real(self) -> Bool[Array, "#batch time"]:
+        """Which tokens aren't padding. In `extend`, they come first in each row."""
+        return jnp.ones_like(self.positions, bool) if self.segment_ids is None else self.segment_ids >= 0
 
 
 class MixerConfig(Section):
     kind: str
+    mlp: bool = True  # whether an MLP follows this mixer
+
+    def rescaled(self, inherited: set[str]) -> Self:
+        """A chance to adjust the keys that came from the size."""
+        return self
+
+    def dense(self) -> "MixerConfig":
+        """The same mixer, reading the whole past. It may have fewer parameters, but no others."""
+        return self
+
+    def as_kind(self, kind: str, **changes: Any) -> "MixerConfig":
+        """Another mixer's config, with every key that the two share."""
+        schema = MIXERS[kind].Config
+        return schema.parse(self.model_dump(include=set(schema.model_fields)) | {"kind": kind} | changes)
 
     @property
     def span(self) -> tuple[str, int] | None:
@@ -42,7 +63,7 @@ class Mixer(nnx.Module, abc.ABC):
     """A subclass that states a `kind` can be named in a config."""
 
     kind: ClassVar[str]
-    Config: ClassVar[type[MixerConfig]]
+    Config: ClassVar[type[MixerConfig]] = MixerConfig
     has_dense_phase: ClassVar[bool] = False
     # Attributes whose parameters take no weight decay. Vectors never do.
     no_decay: ClassVar[tuple[str, ...]] = ()
@@ -52,6 +73,9 @@ class Mixer(nnx.Module, abc.ABC):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if "kind" in vars(cls):
+            owner = MIXERS.get(cls.kind, cls)
+            if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise InputError(f"{cls.__name__} can't have the kind {cls.kind!r}, which {owner.__module__} has taken")
             MIXERS[cls.kind] = cls
 
     @abc.abstractmethod
@@ -60,12 +84,27 @@ class Mixer(nnx.Module, abc.ABC):
     @abc.abstractmethod
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]: ...
 
+    def init_cache(self, batch: int, max_length: int) -> PyTree:
+        raise InputError(f"the {self.kind!r} mixer can't decode: it has no init_cache and extend")
+
+    def extend(self, x: Activations, context: Context, cache: Any) -> tuple[Activations, PyTree]:
+        """Continues one document in each row. `context.positions[:, 0]` is how many tokens the cache has seen."""
+        raise InputError(f"the {self.kind!r} mixer can't decode: it has no extend")
+
     @abc.abstractmethod
     def forward_flops(self, lengths: Lengths) -> Flops:
         """At inference, with two for each multiply-add."""
 
     def train_flops(self, lengths: Lengths, phase: Phase) -> Flops:
         return 3 * self.forward_flops(lengths)
+
+    def decode_flops(self, length: int) -> float:
+        """For the token that brings a cache to `length`."""
+        return float(self.forward_flops(np.array([length], float))[0])
+
+    def decode_score_flops(self, length: int) -> float:
+        """The part of that which compares the token with earlier ones."""
+        return 0.0
 
     @abc.abstractmethod
     def cache_bytes(self, length: int, entry_bytes: int) -> int:
@@ -75,6 +114,10 @@ class Mixer(nnx.Module, abc.ABC):
         """How much of that one decoding step reads."""
         return self.cache_bytes(length, entry_bytes)
 
+    def reads(self, length: int) -> Float[np.ndarray, "length length"]:
+        """A schematic for reports: how much each query reads from each token, from 0 to 1."""
+        return np.tri(length)
+
 
 def mixer_config(name: str, values: dict[str, Any], size: Size) -> MixerConfig:
     """Validates one entry of a config's `mixers`, with the keys that it inherits from `size`."""
@@ -83,4 +126,5 @@ def mixer_config(name: str, values: dict[str, Any], size: Size) -> MixerConfig:
     if str(values["kind"]) not in MIXERS:
         raise unknown(f"mixers.{name}.kind", str(values["kind"]), MIXERS)
     schema = MIXERS[values["kind"]].Config
-    return schema.parse(size.model_dump(include=set(schema.model_fields)) | values, prefix=f"mixers.{name}.")
+    inherited = size.model_dump(include=schema.model_fields.keys() - values.keys())
+    return schema.parse(inherited | values, prefix=f"mixers.{name}.").rescaled(set(inherited))

@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
+from jaxattn.layers.rope import RopeStyle
 from jaxattn.ops.backends import Backend
 from jaxattn.schema import Section
 
@@ -16,14 +17,12 @@ class Heads(Section):
     backend: Backend = "auto"
 
 
-class AttentionStyle(Heads):
+class AttentionStyle(RopeStyle, Heads):
     """What published models vary beside the mixing itself, and a comparison holds equal."""
 
     kv_heads: PositiveInt
     qk_norm: Literal["none", "rms", "zero-centred"] = "none"
     output_gate: bool = False
-    rope_base: PositiveFloat = 10_000
-    rope_fraction: float = Field(1.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _heads_form_groups(self) -> Self:
@@ -42,6 +41,12 @@ class Size(AttentionStyle):
     top_k: PositiveInt
     vocab_size: PositiveInt | None = None  # filled in from the tokenizer
     tie_embeddings: bool = False
+    scale_embeddings: bool = False  # by the root of the width
+    activation: Literal["silu", "gelu"] = "silu"
+    mlp_bias: bool = False
+    norm_eps: PositiveFloat = 1e-6
+    post_norms: bool = False  # on what each mixer and MLP adds, as in Gemma
+    logit_softcap: PositiveFloat | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
     @property

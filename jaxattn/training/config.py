@@ -12,7 +12,7 @@ from jaxattn.data.cache import Stream
 from jaxattn.data.config import DataConfig
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
-from jaxattn.model import ModelConfig
+from jaxattn.model_config import ModelConfig
 from jaxattn.schema import Section
 
 

@@ -1,0 +1,4 @@
+# The delta rule, without decay, in every layer.
+mixers:
+  delta: {kind: deltanet}
+pattern: [delta]

@@ -1,0 +1,5 @@
+experts: true
+model: {width: 7168, depth: 61, heads: 128, head_dim: 128, mlp_width: 18432, top_k: 2048, vocab_size: 129280}
+architecture: deepseek-v3.2
+mixers:
+  sparse: {rope_dim: 64, latent_dim: 512, query_rank: 1536, index_heads: 64, index_dim: 128}

@@ -1,0 +1,40 @@
+"""Tiny models for tests."""
+
+import numpy as np
+
+from jaxattn.model import Model
+from jaxattn.training.config import read_run_config
+
+TINY = {"width": 16, "heads": 2, "kv_heads": 1, "head_dim": 8, "mlp_width": 24, "window": 4, "top_k": 4}
+
+
+def tiny_config(architecture, *overrides):
+    """With one layer for each of the architecture's mixers, unless the overrides say otherwise."""
+    sizes = [f"model.{key}={value}" for key, value in (TINY | {"vocab_size": 32}).items()]
+    mixers = list(dict.fromkeys(read_run_config(architecture).pattern))
+    shortest = [f"pattern=[{', '.join(mixers)}]", f"model.depth={len(mixers)}", f"architecture={architecture}"]
+    return read_run_config(architecture, [*sizes, *shortest, *overrides])
+
+
+def random_model(config):
+    """Every weight is drawn, norms and biases too, and by NumPy, which has nothing to compile."""
+    model, rng = Model.abstract(config), np.random.default_rng(0)
+    weights = {
+        name: (rng.normal(0, 0.3, weight.shape) + name.endswith("scale")).astype(np.float32)
+        for name, weight in model.weights().items()
+    }
+    return model.with_weights(weights)
+
+
+def tiny_model(architecture, *overrides):
+    return random_model(tiny_config(architecture, *overrides))
+
+
+def random_tokens(*shape):
+    return np.random.default_rng(1).integers(0, 32, shape, dtype=np.int32)
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
