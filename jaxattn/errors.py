@@ -1,8 +1,11 @@
 """Errors whose message is all that a user needs, so the command line shows them without a traceback."""
 
+import itertools
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 from pathlib import Path
+
+_MOST_SIBLINGS = 5000
 
 
 class InputError(ValueError):
@@ -24,6 +27,11 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def unknown(what: str, word: str, choices: Iterable[str]) -> InputError:
+    if not (choices := list(choices)):
+        return InputError(f"unknown {what} {word!r}; there are none")
+    if word in choices and "." in word:
+        nested = word.replace(".", ": {") + ": ..." + "}" * word.count(".")
+        return InputError(f"in a file, {what} {word!r} must be nested, as in {nested}")
     return InputError(f"unknown {what} {word!r}; did you mean {nearest(word, choices)!r}?")
 
 
@@ -32,6 +40,6 @@ def missing_path(what: str, path: Path) -> InputError:
     absent = path
     while not absent.parent.exists():
         absent = absent.parent
-    siblings = [entry.name for entry in absent.parent.glob("[!.]*")]
+    siblings = [entry.name for entry in itertools.islice(absent.parent.glob("[!.]*"), _MOST_SIBLINGS)]
     hint = f"; the nearest is {str(absent.parent / nearest(absent.name, siblings))!r}" if siblings else ""
     return InputError(f"{what} {str(path)!r} does not exist{hint}")

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from jaxattn.errors import InputError, missing_path, unknown
 
@@ -15,6 +18,7 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout has them beside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BUDGETS = {"steps", "flops", "tokens", "seconds"}
+_MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 1 << 20, 100_000, 32
 
 
 def preset_names(kind: str) -> list[str]:
@@ -35,7 +39,13 @@ def names_a_file(config: str) -> bool:
 def read_yaml(path: Path) -> Tree:
     if not path.exists():
         raise missing_path("config", path)
-    tree = _parse(path.read_bytes(), str(path))
+    if path.is_dir():
+        raise InputError(f"config {str(path)!r} is a folder, not a YAML file")
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a config")
+    tree = _parse(data, str(path))
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} must be a mapping of keys to values")
     return tree or {}
@@ -49,11 +59,36 @@ def to_yaml(tree: Tree) -> str:
 
 def _parse(text: str | bytes, source: str) -> Any:
     try:
+        _check_size(text)
         return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
+    except ReaderError as error:
+        line = (text if isinstance(text, bytes) else text.encode(errors="replace"))[: error.position].count(b"\n") + 1
+        raise InputError(f"{source}, line {line}: {error.reason}; save it as UTF-8 text") from None
+    except DuplicateKeyError as error:
+        problem = error.problem.partition(" with value")[0]
+        raise InputError(f"{source}, line {error.problem_mark.line + 1}: {problem}; keep one") from None
+    except (YAMLError, ValueError, TypeError, KeyError) as error:  # the others come from values such as 2025-13-01
         mark = getattr(error, "problem_mark", None)
-        problem = " ".join(str(getattr(error, "problem", error)).split())
+        words = filter(None, [getattr(error, "context", None), getattr(error, "problem", error)])
+        problem = " ".join(", ".join(map(str, words)).split())
         raise InputError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+
+
+def _check_size(text: str | bytes) -> None:
+    """Counts values as if each alias were written out, before anything is built."""
+    count, anchored, inside = 0, {}, []
+    for event in YAML(typ="safe", pure=True).parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            inside.append((event.anchor, count))
+            anchored[event.anchor] = _MOST_VALUES  # until it ends: one that holds itself is endless
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = inside.pop()
+            anchored[anchor] = count - before
+        if isinstance(event, events.NodeEvent):
+            count += anchored.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
+        if count > _MOST_VALUES or len(inside) > _MOST_DEPTH:
+            problem = f"over {_MOST_VALUES:,} values with its aliases written out, or over {_MOST_DEPTH} levels"
+            raise MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def parse_overrides(overrides: Iterable[str]) -> Tree:
@@ -61,7 +96,7 @@ def parse_overrides(overrides: Iterable[str]) -> Tree:
     tree: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not key or not equals:
+        if not equals or not all(key.split(".")) or key.count(".") >= _MOST_DEPTH:
             raise InputError(f"{override!r} is not an override; write key=value, as in train.steps=100")
         value: Any = _parse(text, key) if text.startswith(("[", "{")) or text == "null" else text
         for part in reversed(key.split(".")):

@@ -1,7 +1,8 @@
 """The `data` section of a config."""
 
 import io
-from typing import Any, Self
+import re
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -36,6 +37,7 @@ class DataConfig(Section):
     tokenizer: str = Field("bytes", min_length=1)
     text_field: str = "text"
     encoding: str = "utf-8"
+    bin_dtype: Literal["uint16", "uint32"] = "uint16"
     cache_dir: str | None = None
     task: TaskConfig = Field({}, validate_default=True)
 
@@ -47,6 +49,14 @@ class DataConfig(Section):
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding, as utf-8, utf-16 and cp1252 are") from None
         return encoding
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _a_bpe_has_a_size(cls, name: str) -> str:
+        size = re.fullmatch(r"bpe:([0-9]{1,7})", name)
+        if name.partition(":")[0] == "bpe" and not (size and 320 <= int(size[1]) <= 1 << 20 and int(size[1]) % 64 == 0):
+            raise ValueError(f"{name!r} needs a size as in bpe:8192: a multiple of 64, from 320 to 1048576")
+        return name
 
     @field_validator("task")
     @classmethod

@@ -1,24 +1,28 @@
 """Finds the documents that `data.source` names."""
 
+import difflib
 import functools
 import glob
 import hashlib
-import json
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxattn.data.config import STANDARD_LIBRARY, TASKS, DataConfig
-from jaxattn.errors import InputError, missing_path, unknown
+from jaxattn.data.prepared import is_prepared, name_and_split, open_prepared
+from jaxattn.data.progress import Progress
+from jaxattn.data.readers import Document, extension, file_documents
+from jaxattn.data.store import cache_root, digest_of, entry
+from jaxattn.errors import InputError, missing_path
 
-# In pieces, so that a huge one is never in memory whole.
-Document = Iterable[str]
-
-_PIECE = 1 << 20
 _TFDS = "tfds:"
 # Folders that are other people's code, tests that many installations leave out, or generated tables.
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+_HIDDEN_ON_WINDOWS = {"thumbs.db", "desktop.ini"}
+# A file's digest is kept if it is large, and old enough that another change would show in its times.
+_LEAST_BYTES_TO_KEEP, _LEAST_SECONDS_TO_KEEP = 1 << 20, 2
 
 
 class Part(NamedTuple):
@@ -26,18 +30,38 @@ class Part(NamedTuple):
 
     digest: str
     documents: Callable[[], Iterator[Document]]
+    size: int  # in characters, or in tokens for a token file
+    token_file: Path | None = None
 
 
 def find_parts(key: str, source: str, config: DataConfig) -> list[Part]:
-    """In the order of their digests, which mixes them well and doesn't depend on names or the file system."""
-    if source.startswith(_TFDS) or (Path(source).expanduser() / "dataset_info.json").is_file():
-        return [_prepared_dataset(key, source.removeprefix(_TFDS), config)]
+    """Each once, in the order of their digests, which mixes them well and doesn't depend on their names."""
+    progress = Progress(f"Reading {key}")
+    if source.startswith(_TFDS) or is_prepared(Path(source).expanduser()):
+        source = source.removeprefix(_TFDS)
+        folder, read = open_prepared(key, source, config)
+        return [_part(sorted(folder.glob("*")), read, config, progress, name_and_split(source)[1])]
     if source == STANDARD_LIBRARY:
         files, config = _standard_library(), config.replace(encoding="utf-8")
     else:
-        files = _files(key, Path(source).expanduser())
-    readers = (functools.partial(_file_documents, path, config) for path in files)
-    return sorted((Part(_digest(read()), read) for read in readers), key=lambda part: part.digest)
+        files = _files(key, source, config)
+    parts = {}
+    for path in files:
+        part = _part([path], functools.partial(file_documents, path, config), config, progress)
+        parts[part.digest] = part._replace(token_file=path) if extension(path) == ".bin" else part
+    return [parts[digest] for digest in sorted(parts)]
+
+
+def find_splits(config: DataConfig) -> tuple[list[Part], dict[str, list[Part]]]:
+    """The parts to train on, and those of each held-out source that is given. None is in both."""
+    training = find_parts("data.source", config.source, config)
+    given = {"data.validation": config.validation, "data.test": config.test}
+    held_out = {key: find_parts(key, source, config) for key, source in given.items() if source}
+    taken = {part.digest for parts in held_out.values() for part in parts}
+    training = [part for part in training if part.digest not in taken]
+    if not training:
+        raise InputError(f"data.source has no text left to train on: all of it is also in {' or '.join(held_out)}")
+    return training, held_out
 
 
 def absolute(source: str) -> str:
@@ -45,110 +69,90 @@ def absolute(source: str) -> str:
     if source == STANDARD_LIBRARY or source in TASKS:
         return source
     if source.startswith(_TFDS):
-        name = source.removeprefix(_TFDS)
-        return _TFDS + absolute(name) if Path(name.partition("@")[0]).expanduser().is_dir() else source
-    return str(Path(source).expanduser().absolute())
+        path = Path(name_and_split(source.removeprefix(_TFDS))[0]).expanduser()
+        return f"{_TFDS}{Path(source.removeprefix(_TFDS)).expanduser().absolute()}" if path.is_dir() else source
+    path = Path(source).expanduser()
+    is_pattern = glob.has_magic(source) and not path.exists()
+    return str(Path(glob.escape(str(Path.cwd())), path) if is_pattern else path.absolute())
 
 
 def _standard_library() -> list[Path]:
-    root = Path(sysconfig.get_path("stdlib"))
-    files = (path for path in root.rglob("*.py") if not path.name.startswith("_sysconfigdata"))
-    return [path for path in files if _NOT_LIBRARY.isdisjoint(path.relative_to(root).parts)]
-
-
-def _files(key: str, path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.exists() and not glob.has_magic(str(path)):
-        raise missing_path(key, path)
-    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-    # Unlike `Path.glob`, this passes over hidden files and folders.
-    files = [file for name in glob.glob(pattern, recursive=True) if (file := Path(name)).is_file()]  # noqa: PTH207
-    if not files:
-        raise InputError(f"{key} {str(path)!r} holds no files")
+    files = []
+    for folder, inside, names in Path(sysconfig.get_path("stdlib")).walk():
+        inside[:] = set(inside) - _NOT_LIBRARY
+        files += [folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfigdata")]
     return files
 
 
-def _digest(documents: Iterator[Document]) -> str:
-    digest = hashlib.sha256()
-    for document in documents:
-        for piece in document:
-            digest.update(piece.encode())
-        digest.update(b"\xff")  # no UTF-8 text holds this byte
-    return digest.hexdigest()
+def _files(key: str, source: str, config: DataConfig) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    if "://" in source:
+        raise InputError(f"{key} {source!r} is a URL; download or mount the files, and give their path")
+    if not path.exists() and not glob.has_magic(source):
+        if key == "data.source" and (close := difflib.get_close_matches(source.lower(), [STANDARD_LIBRARY, *TASKS])):
+            raise InputError(f"{key} {source!r} does not exist; did you mean {close[0]!r}?")
+        raise missing_path(key, path)
+
+    # Unlike `Path.glob`, `glob.glob` passes over hidden files and folders.
+    matches = functools.partial(glob.glob, recursive=True)
+    pattern = glob.escape(str(path)) if path.exists() else str(path)
+    names, cache = {*matches(pattern), *matches(f"{pattern}/**")}, f"{cache_root(config.cache_dir)}/"
+    files = [
+        file
+        for file in map(Path, sorted(names))
+        if file.is_file() and file.name.lower() not in _HIDDEN_ON_WINDOWS and not str(file.absolute()).startswith(cache)
+    ]
+    if not files:
+        raise InputError(f"{key} {source!r} holds no files")
+    if inside := [file.parent for file in files if file.name == "features.json" and is_prepared(file.parent)]:
+        raise InputError(f"{key} {source!r} holds a prepared data set; name its own folder, {str(inside[0])!r}")
+    if len({extension(file) == ".bin" for file in files}) > 1:
+        raise InputError(f"{key} {source!r} has both .bin token files and others; choose one kind with a glob")
+    return files
 
 
-def _file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        lines = (line for piece in _pieces(path, config.encoding) for line in piece.removesuffix("\n").split("\n"))
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield [_json_text(line, f"{path}, line {number}", config)]
+def _part(
+    files: list[Path], read: Callable[[], Iterator[Document]], config: DataConfig, progress: Progress, split: str = ""
+) -> Part:
+    stamps = _stamps(files)
+    if sum(size for size, *_ in stamps) < _LEAST_BYTES_TO_KEEP or any(
+        time.time() - changed / 1e9 < _LEAST_SECONDS_TO_KEEP for _, changed, *_ in stamps
+    ):
+        summary = _summary(read(), progress)
     else:
-        yield _pieces(path, config.encoding)
+        facts = [path.absolute() for path in files], stamps, split, config.text_field, config.encoding, config.bin_dtype
+        kept = entry(
+            config.cache_dir,
+            f"{digest_of(repr(facts))}-file",
+            lambda folder: (folder / "summary").write_text(_summary(read(), progress)),
+        )
+        summary = (kept / "summary").read_text()
+    digest, size = summary.split()
+    return Part(digest, functools.partial(_if_unchanged, read, files, stamps), int(size))
 
 
-def _pieces(path: Path, encoding: str) -> Iterator[str]:
-    """Whole lines, about a mebibyte at a time, with no byte-order mark and with `\\n` for every line end."""
-    line = 1
-    try:
-        # Escaping a bad byte, and failing to encode it, finds its line; a strict decoder would not say.
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            while piece := file.read(_PIECE) + file.readline():
-                piece.encode()
-                yield piece.removeprefix("\ufeff") if line == 1 else piece
-                line += piece.count("\n")
-    except UnicodeError as error:
-        line += piece.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
-        raise InputError(
-            f"{path}, line {line}: not {encoding} text; set data.encoding, or leave the file out with a glob"
-        ) from None
+def _stamps(files: list[Path]) -> list[tuple[int, int, int]]:
+    return [(stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
-def _json_text(line: str, place: str, config: DataConfig) -> str:
-    try:
-        return _text(json.loads(line), place, config)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place}: not JSON ({error.msg}); each line must be one object") from None
+def _if_unchanged(read: Callable[[], Iterator[Document]], files: list[Path], stamps: list) -> Iterator[Document]:
+    """Otherwise, the cache would keep the new text under the old one's digest."""
+    yield from read()
+    if _stamps(files) != stamps:
+        raise InputError(f"{files[0]} changed while it was being read; try again once it is complete")
 
 
-def _text(record: object, place: str, config: DataConfig) -> str:
-    fields = record if isinstance(record, dict) else {}
-    text = fields.get(config.text_field)
-    if not isinstance(text, str | bytes):
-        others = ", ".join(name for name, value in fields.items() if isinstance(value, str | bytes)) or "none"
-        raise InputError(f"{place}: no text in {config.text_field!r}; set data.text_field (text fields: {others})")
-    try:
-        return text.decode(config.encoding) if isinstance(text, bytes) else text.encode().decode()
-    except UnicodeError as error:
-        raise InputError(f"{place}: broken text ({error}); mend it, or set data.encoding") from None
-
-
-def _prepared_dataset(key: str, source: str, config: DataConfig) -> Part:
-    """`NAME` or `FOLDER`, then perhaps `@SPLIT`. Only files on disk are read: nothing is downloaded or prepared."""
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.read_only_builder import builder_from_files
-
-    name, _, split = (source, "", "") if Path(source).expanduser().is_dir() else source.partition("@")
-    split = split or "train"
-    try:
-        builder = (tfds.builder_from_directory if Path(name).expanduser().is_dir() else builder_from_files)(name)
-    except (ValueError, FileNotFoundError):
-        raise InputError(
-            f"{key}: no prepared data set {name!r}; set TFDS_DATA_DIR, or run `tfds build --file_format=array_record`"
-        ) from None
-    if split.partition("[")[0] not in builder.info.splits:
-        raise unknown(f"split of {name}", split, builder.info.splits)
-    try:
-        records = builder.as_data_source(split)
-    except NotImplementedError:
-        raise InputError(f"{key}: {name!r} is in TFRecord files; prepare it with --file_format=array_record") from None
-
-    def documents() -> Iterator[Document]:
-        for start in range(0, len(records), 1024):
-            for number, record in enumerate(records.__getitems__(range(start, min(start + 1024, len(records)))), start):
-                yield [_text(record, f"{name}, record {number}", config)]
-
-    # A prepared data set never changes, so its description stands for its text.
-    description = repr((builder.info.as_json, split, config.text_field, config.encoding))
-    return Part(hashlib.sha256(description.encode()).hexdigest(), documents)
+def _summary(documents: Iterator[Document], progress: Progress) -> str:
+    """The digest and the size."""
+    digest, size = hashlib.sha256(), 0
+    for document in documents:
+        before = size
+        for chunk in document:
+            # No UTF-8 text holds the byte FE, or FF.
+            digest.update(chunk.encode() if isinstance(chunk, str) else b"\xfe" * chunk.itemsize + chunk.tobytes())
+            size += len(chunk)
+            progress.advance(len(chunk))
+        digest.update(b"\xff" * (size > before))
+    return f"{digest.hexdigest()} {size}"

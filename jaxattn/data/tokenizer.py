@@ -1,12 +1,18 @@
 """Text to tokens: as UTF-8 bytes, or through a `tokenizers` tokenizer."""
 
+import json
+import re
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 
+from jaxattn.data.bpe import trained_bpe
 from jaxattn.data.config import TASKS, DataConfig
 from jaxattn.errors import InputError, missing_path
+
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_NO_TEXT = "a model of a synthetic task has no tokenizer, so it can't read text"
 
 
 class Bytes:
@@ -17,7 +23,11 @@ class Bytes:
     record = np.dtype([("id", "u1"), ("bytes", "u1")])
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return [_records(np.frombuffer(text.encode(), np.uint8), 1, self.record) for text in texts]
+        return [records(np.frombuffer(text.encode(), np.uint8), 1, self.record) for text in texts]
+
+    def token_table(self) -> tuple[np.ndarray, int]:
+        """For token files, which come without their text: each id's size in bytes, and the id that ends a document."""
+        return np.ones(self.vocab_size, np.uint8), self.start
 
 
 class Subwords:
@@ -35,9 +45,19 @@ class Subwords:
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
         return [
-            _records(encoding.ids, _sizes(text, encoding), self.record)
+            records(encoding.ids, _sizes(text, encoding), self.record)
             for text, encoding in zip(texts, encodings, strict=True)
         ]
+
+    def token_table(self) -> tuple[np.ndarray, int]:
+        vocab, sizes = self._tokenizer.get_vocab(), np.zeros(self.start, np.uint16)
+        if "ByteLevel" in str(json.loads(self.json)["decoder"]):  # it spells each byte with one character
+            sizes[list(vocab.values())] = [len(token) for token in vocab]
+        else:  # a second copy shows the space that a decoder drops from the start of a text
+            once, twice = (self._tokenizer.decode_batch([[id] * n for id in vocab.values()], False) for n in (1, 2))
+            for (token, id), one, two in zip(vocab.items(), once, twice, strict=True):
+                sizes[id] = 1 if re.fullmatch("<0x..>", token) else len(two.encode()) - len(one.encode())
+        return sizes, next((vocab[token] for token in _ENDS_OF_TEXT if token in vocab), self.start)
 
 
 class Symbols:
@@ -51,7 +71,10 @@ class Symbols:
         self.vocab_size = vocab_size
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        raise InputError("a model of a synthetic task has no tokenizer, so it can't read text")
+        raise InputError(_NO_TEXT)
+
+    def token_table(self) -> tuple[np.ndarray, int]:
+        raise InputError(_NO_TEXT)
 
 
 Tokenizer = Bytes | Subwords | Symbols
@@ -64,6 +87,8 @@ def tokenizer_for(config: DataConfig, stored: Path | None = None) -> Tokenizer:
         return Symbols(config.task.vocab_size)
     if stored and config.tokenizer != "bytes":
         return load_tokenizer(str(stored.absolute()))
+    if config.tokenizer.startswith("bpe:"):  # its size includes the start token
+        return load_tokenizer(str(trained_bpe(config, int(config.tokenizer.removeprefix("bpe:")) - 1)))
     return load_tokenizer(config.tokenizer)
 
 
@@ -82,14 +107,14 @@ def load_tokenizer(name: str) -> Tokenizer:
     except Exception as error:  # the library raises nothing narrower
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"data.tokenizer {name!r} is not 'bytes', a tokenizer.json or a Hugging Face name: {cause}"
+            f"data.tokenizer {name!r} is not bytes, bpe:SIZE, a tokenizer.json or a Hugging Face name: {cause}"
         ) from None
 
 
-def _records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dtype) -> np.ndarray:
-    records = np.empty(len(ids), record)
-    records["id"], records["bytes"] = ids, sizes
-    return records
+def records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dtype) -> np.ndarray:
+    run = np.empty(len(ids), record)
+    run["id"], run["bytes"] = ids, sizes
+    return run
 
 
 def _sizes(text: str, encoding: tokenizers.Encoding) -> np.ndarray:

@@ -1,0 +1,60 @@
+"""The cache folder. An entry is there whole or not at all, however many processes want it and whenever they die."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+_LAYOUT = "2"
+
+
+def digest_of(*words: str) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:32]
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxattn")
+    return Path(cache_dir or default, f"tokens-v{_LAYOUT}").expanduser().absolute()
+
+
+def entry(cache_dir: str | None, name: str, write: Callable[[Path], object]) -> Path:
+    """The folder of that name, which `write` fills if nobody has yet."""
+    folder = cache_root(cache_dir) / name
+    if _is_whole(folder):  # without the lock, so that a finished cache may be read-only
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                _build(folder, write)
+    except OSError as error:
+        raise OSError(f"can't make {folder}: {error}; data.cache_dir moves the cache") from error
+    return folder
+
+
+def _build(folder: Path, write: Callable[[Path], object]) -> None:
+    partial = folder.with_suffix(".partial")
+    for remains in (folder, partial):
+        shutil.rmtree(remains, ignore_errors=True)
+    partial.mkdir()
+    try:
+        write(partial)
+        (partial / ".sizes").write_text(_sizes(partial))
+        for path in partial.iterdir():
+            with path.open("ab") as file:
+                os.fsync(file)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sizes(folder: Path) -> str:
+    return repr(sorted((path.name, path.stat().st_size) for path in folder.glob("[!.]*")))
+
+
+def _is_whole(folder: Path) -> bool:
+    """Clusters purge old scratch files one by one, and copies get cut short."""
+    return (folder / ".sizes").is_file() and (folder / ".sizes").read_text() == _sizes(folder)

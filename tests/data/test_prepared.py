@@ -1,0 +1,106 @@
+"""Against real ArrayRecord data sets, which tensorflow-datasets builds here from a list."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jaxattn.data.sources import absolute
+from jaxattn.errors import InputError
+from tests.data.texts import TEXTS, corpus_of, documents, read, stream_of
+
+pytest.importorskip("array_record", reason="tensorflow-datasets installs it on Linux alone")
+
+TRAIN = [*TEXTS, *(f"document {number}" for number in range(300))]
+
+
+def prepare(root, train):
+    import tensorflow_datasets as tfds
+
+    class Notes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = tfds.features.FeaturesDict({"text": tfds.features.Text(), "title": tfds.features.Text()})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, dl_manager):
+            return {"train": self._generate_examples(train), "validation": self._generate_examples(["held", "out"])}
+
+        def _generate_examples(self, texts):
+            return ((number, {"text": text, "title": text.upper()}) for number, text in enumerate(texts))
+
+    builder = Notes(data_dir=root, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2))
+    return Path(builder.data_dir)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return prepare(tmp_path_factory.mktemp("me@home é"), TRAIN)
+
+
+@pytest.fixture(autouse=True)
+def data_dir(folder, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(folder.parent.parent))
+
+
+@pytest.mark.parametrize("source", ["{}", "tfds:{}", "tfds:{}@train", "tfds:notes", "tfds:notes:1.0.0@train"])
+def test_by_folder_or_name(folder, source):
+    assert sorted(read(source.format(folder))) == sorted(TRAIN)
+
+
+def test_splits_slices_and_fields(folder):
+    corpus = corpus_of("tfds:notes@train[:10]", validation="tfds:notes@validation", text_field="title")
+    assert sorted(documents(corpus.test)) == ["HELD", "OUT"]
+    assert documents(corpus.train) == [text.upper() for text in read(folder)[:10]]
+
+
+def test_a_slice_of_the_training_split_is_not_held_out():
+    with pytest.raises(InputError, match=r"every document of data\.validation repeats one in data\.source"):
+        corpus_of("tfds:notes", validation="tfds:notes@train[:10%]")
+
+
+def test_the_digest_follows_the_text_and_not_the_description(folder, tmp_path):
+    other = prepare(tmp_path / "other", [text.replace("document", "tnemucod") for text in TRAIN])
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    assert stream_of(other).digest != stream_of(folder).digest == stream_of(moved).digest
+
+
+def test_a_relative_folder_is_stored_with_its_split(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    assert absolute("tfds:1.0.0@train[:5%]") == f"tfds:{folder}@train[:5%]"
+    assert absolute("tfds:notes@train") == "tfds:notes@train"
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        ("tfds:nothing", {}, r"no prepared data set 'nothing'.*jaxattn\[tensorflow\].*apache-beam"),
+        ("tfds:/no/such/folder", {}, "no prepared data set"),
+        ("tfds:notes@valid", {}, "unknown split of notes 'valid'; did you mean 'validation'"),
+        ("tfds:notes@train[x]", {}, r"can't read 'train\[x\]'"),
+        ("tfds:notes", {"text_field": "body"}, r"record 0: no text in 'body'; set data.text_field \(.*title"),
+        ("{}", {}, r"name its own folder, '.*1\.0\.0'"),
+        ("tfds:{}", {}, "has no dataset_info.json"),
+    ],
+)
+def test_mistakes_get_one_line(folder, source, settings, message):
+    with pytest.raises(InputError, match=message) as error:
+        read(source.format(folder.parent), **settings)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("dataset_info.json", lambda data: data.replace(b'"array_record"', b'"tfrecord"'), "is in TFRecord files"),
+        ("dataset_info.json", lambda data: data[:50], "can't read"),
+        ("notes-train.array_record-00001-of-00002", lambda data: data[:100], "can't be read"),
+    ],
+)
+def test_files_that_cannot_be_read(folder, tmp_path, name, change, message):
+    path = shutil.copytree(folder, tmp_path / "copy") / name
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        read(path.parent)
