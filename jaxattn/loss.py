@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.data.batches import Batch
 from jaxattn.layers.mixer import Activations, Phase
@@ -13,16 +13,32 @@ from jaxattn.ops.blocks import from_blocks, to_blocks
 _LEAST_BLOCKS, _MOST_TOKENS = 4, 4096
 
 
-def token_losses(model: Model, hidden: Activations, targets: Int[Array, "batch time"]) -> Float[Array, "batch time"]:
-    """Cross-entropy in nats. Logits exist for one block of tokens at a time, in the backward pass too."""
-    size = min(-(-targets.size // _LEAST_BLOCKS), _MOST_TOKENS)
+def logit_block(tokens: int) -> int:
+    """How many of a batch's tokens have their logits at once."""
+    return min(-(-tokens // _LEAST_BLOCKS), _MOST_TOKENS)
+
+
+def token_scores(
+    model: Model, hidden: Activations, targets: Int[Array, "batch time"]
+) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
+    """Cross-entropy in nats, and whether the target is the likeliest token.
+
+    Logits exist for one block of tokens at a time, in the backward pass too.
+    """
+    size = logit_block(targets.size)
 
     @jax.checkpoint
-    def block_losses(block: tuple[Array, Array]) -> Float[Array, "1 size"]:
-        return optax.softmax_cross_entropy_with_integer_labels(model.logits(block[0]), block[1])
+    def block_scores(block: tuple[Array, Array]) -> tuple[Float[Array, "1 size"], Bool[Array, "1 size"]]:
+        logits = model.logits(block[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, block[1]), logits.argmax(-1) == block[1]
 
     blocks = to_blocks(hidden.reshape(1, targets.size, -1), size), to_blocks(targets.reshape(1, -1), size)
-    return from_blocks(jax.lax.map(block_losses, blocks), targets.size).reshape(targets.shape)
+    losses, hits = (from_blocks(x, targets.size).reshape(targets.shape) for x in jax.lax.map(block_scores, blocks))
+    return losses, hits
+
+
+def token_losses(model: Model, hidden: Activations, targets: Int[Array, "batch time"]) -> Float[Array, "batch time"]:
+    return token_scores(model, hidden, targets)[0]
 
 
 def summed_losses(

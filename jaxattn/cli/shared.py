@@ -29,7 +29,7 @@ def progress(trainers: dict[str, "Trainer"]) -> Iterator[Callable[[str, dict[str
         def on_step(name: str, line: dict[str, Any]) -> None:
             status = f"loss {line['loss']:.3f}"
             bars.start_task(tasks[name])
-            bars.update(tasks[name], completed=line["step"], status=status)
+            bars.update(tasks[name], completed=line["step"], total=trainers[name].plan.steps, status=status)
             if "validation_loss" in line and not bars.console.is_terminal:  # a log file sees no bar
                 terminal.tell(f"{name}: step {line['step']} of {trainers[name].plan.steps}, {status}")
 

@@ -56,3 +56,7 @@ def show_logs() -> None:
     logger = logging.getLogger("jaxattn")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
+
+
+def hide_logs() -> None:
+    logging.getLogger("jaxattn").setLevel(logging.ERROR)

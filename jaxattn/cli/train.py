@@ -9,16 +9,36 @@ import typer
 from jaxattn.cli import terminal
 from jaxattn.cli.shared import Config, Overrides, progress, show
 
+_MANY_HOSTS = "Many hosts"
+
 
 def train(
-    config: Config, out: Annotated[Path, typer.Option(help="The run folder.")], overrides: Overrides = None
+    config: Config,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The run folder, local or gs://.")],
+    overrides: Overrides = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(
+            help="The first host's ADDRESS:PORT, or auto on Slurm and Cloud TPU.", rich_help_panel=_MANY_HOSTS
+        ),
+    ] = None,
+    host_count: Annotated[
+        int | None, typer.Option("--hosts", min=1, help="How many processes there are.", rich_help_panel=_MANY_HOSTS)
+    ] = None,
+    host: Annotated[int | None, typer.Option(min=0, help="Which this is, from 0.", rich_help_panel=_MANY_HOSTS)] = None,
 ) -> None:
     """Train one model. The same command again resumes it."""
     from jaxattn.data.corpus import load_corpus
+    from jaxattn.training import hosts
     from jaxattn.training.config import read_run_config
     from jaxattn.training.trainer import Trainer
 
     settings = read_run_config(config, overrides or [])
+    hosts.connect(coordinator, host_count, host)
+    if not hosts.is_first():
+        terminal.hide_logs()
+        Trainer(settings, load_corpus(settings.data), out).run()
+        return
     trainer, name = Trainer(settings, load_corpus(settings.data), out), Path(config).stem
     terminal.warn(trainer.warnings)
     with progress({name: trainer}) as on_step:

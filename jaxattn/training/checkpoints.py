@@ -1,48 +1,140 @@
-"""Orbax checkpoints: written in the background, and visible only once they are whole."""
+"""Orbax checkpoints: written in the background, visible only once they are whole, and checked when read."""
 
 import contextlib
+import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from jaxtyping import PyTree
+from etils import epath
+from jaxtyping import Array, PyTree
 
 from jaxattn.errors import RunError
+from jaxattn.training import hosts
+from jaxattn.training.files import AnyPath, read_json
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Each holds named trees of arrays. Without `keep`, the folder is only read."""
+    """A folder with one for each step, which holds named trees of arrays. This only reads."""
 
-    def __init__(self, folder: Path, keep: int | None = None) -> None:
-        self._folder = folder
-        writing = keep is not None
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, read_only=not writing, create=writing, cleanup_tmp_directories=writing
-        )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+    def __init__(self, folder: AnyPath) -> None:
+        self._in_bucket = not isinstance(folder, Path)
+        self.folder = epath.Path(folder.resolve())
+        self.damaged: list[int] = []
 
-    def latest(self) -> int | None:
-        return self._manager.latest_step()
+    def steps(self) -> list[int]:
+        # On a disk a checkpoint gets its name last. In a bucket it has it from the start.
+        named = [path for path in self.folder.iterdir() if path.name.isdigit()] if self.folder.exists() else []
+        whole = filter(ocp.utils.is_checkpoint_finalized, named) if self._in_bucket else named
+        return sorted(int(path.name) for path in whole)
+
+    def restore_latest(self, **shapes: PyTree) -> tuple[int, dict[str, Any]] | None:
+        """The newest that is sound, and its step. None if there has never been one."""
+        problems: dict[int, str] = {}
+        # Listed anew each time: a trainer may have replaced the one that failed.
+        while untried := set(steps := hosts.on_first(self.steps)) - set(problems):
+            step = max(untried)
+            try:
+                trees = self._restore(step, shapes)
+            except RunError as error:
+                problems[step] = str(error)
+                continue
+            self.damaged = [failed for failed in problems if failed in steps]
+            for failed in self.damaged:
+                log.warning("%s is damaged (%s); using step %d", self.folder / str(failed), problems[failed], step)
+            return step, trees
+        if steps:
+            raise RunError(f"no checkpoint in {self.folder} can be read (step {steps[-1]}: {problems[steps[-1]]})")
+        return None
+
+    def _restore(self, step: int, shapes: dict[str, PyTree]) -> dict[str, Any]:
+        path, problem, trees = self.folder / str(step), "", {}
+        try:
+            stored = read_json(path / "checksums" / "metadata")
+            for name, tree in shapes.items():
+                trees[name] = ocp.StandardCheckpointHandler().restore(path / name, args=ocp.args.StandardRestore(tree))
+        except Exception as error:  # orbax passes on whatever its storage raises
+            problem = _one_line(error)
+        if hosts.greatest(bool(problem)):
+            raise RunError(problem or "another host can't read it")
+        if hosts.greatest(any(found != stored.get(name) for name, found in _checksums(trees).items())):
+            raise RunError("its checksums differ")
+        return trees
+
+
+class CheckpointWriter(Checkpoints):
+    """For the one trainer that holds the run folder."""
+
+    def __init__(self, folder: AnyPath, keep: int) -> None:
+        super().__init__(folder)
+        self._keep = keep
+        # Were the folders made in the background too, a failure there would leave the writers waiting for them.
+        options = ocp.AsyncOptions(create_directories_asynchronously=False)
+        self._saver = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+
+    def tidy(self) -> None:
+        """Removes what interrupted saves left, and frees the names of damaged checkpoints, which are kept."""
+
+        def run() -> None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for path in list(self.folder.iterdir()):
+                if ".orbax-checkpoint-tmp" in path.name:
+                    path.rmtree()
+            for step in self.damaged:
+                names = (self.folder / f"{step}.damaged-{number}" for number in itertools.count(1))
+                kept = (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
+                log.warning("Kept it as %s", kept)
+
+        hosts.on_first(run)
 
     def save(self, step: int, **trees: PyTree) -> None:
+        # Old ones go only now, when the last is known to be whole and to have given a finite loss.
+        self.prune()
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        with self._explained("saving a checkpoint failed; earlier ones are whole"):
-            self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+        arguments = ocp.args.Composite(checksums=ocp.args.JsonSave(_checksums(trees)), **items)
+        with self._saving():
+            self._saver.save(self.folder / str(step), args=arguments, force=True)
 
-    def restore(self, step: int, **shapes: PyTree) -> dict[str, Any]:
-        items = {name: ocp.args.StandardRestore(tree) for name, tree in shapes.items()}
-        with self._explained(f"checkpoint {step} can't be read; move it away to use the one before"):
-            return dict(self._manager.restore(step, args=ocp.args.Composite(**items)))
+    def prune(self) -> None:
+        def run() -> None:
+            for step in self.steps()[: -self._keep]:
+                (self.folder / str(step)).rmtree()
+
+        with self._saving():
+            self._saver.wait_until_finished()
+        hosts.on_first(run)
 
     def close(self) -> None:
         """Waits for the last save, whose failure would otherwise go unseen."""
-        with self._explained("saving a checkpoint failed; earlier ones are whole"):
-            self._manager.close()
+        with self._saving():
+            self._saver.close()
 
     @contextlib.contextmanager
-    def _explained(self, problem: str) -> Iterator[None]:
+    def _saving(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # orbax passes on whatever its storage raises
-            raise RunError(f"{self._folder}: {problem} ({' '.join(str(error).split())[:300]})") from error
+        except Exception as error:
+            problem = f"saving a checkpoint in {self.folder} failed; earlier ones are whole ({_one_line(error)})"
+            raise RunError(problem) from error
+
+
+def _checksums(trees: dict[str, PyTree]) -> dict[str, list[int]]:
+    """Orbax checks its indexes, but not the arrays' bytes."""
+    sums = {name: [_sum_of_bits(array) for array in jax.tree.leaves(tree)] for name, tree in trees.items()}
+    return jax.tree.map(int, sums)
+
+
+@jax.jit
+def _sum_of_bits(array: Array) -> Array:
+    """Modulo 2**32, so that it doesn't depend on how the array is sharded."""
+    return array.view(f"uint{8 * array.dtype.itemsize}").sum(dtype=jnp.uint32)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -15,10 +15,15 @@ from jaxattn.errors import InputError
 from jaxattn.model_config import ModelConfig
 from jaxattn.schema import Section
 
+BUDGETS = ("steps", "tokens", "flops", "seconds")
+
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
+    tokens: PositiveFloat | None = None  # a float, so that 2e9 can be written
     flops: PositiveFloat | None = None
+    seconds: PositiveFloat | None = None
+    continue_from: str | None = Field(None, min_length=1)
     seed: int = Field(0, ge=0, lt=2**32)
 
     length: PositiveInt
@@ -26,6 +31,7 @@ class TrainConfig(Section):
     micro_batches: PositiveInt = 1
     packed: bool = True
     remat: bool = False
+    shard_weights: bool = False
 
     learning_rate: PositiveFloat
     warmup_fraction: float = Field(0.05, ge=0, lt=1)
@@ -43,11 +49,16 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (self.steps is None) == (self.flops is None):
-            raise ValueError("set exactly one of train.steps and train.flops")
+        if sum(getattr(self, key) is not None for key in BUDGETS) != 1:
+            raise ValueError("set exactly one of train.steps, train.tokens, train.flops and train.seconds")
         if self.micro_batches > self.batch:
             raise ValueError(f"micro_batches={self.micro_batches} is more than the rows in batch={self.batch}")
         return self
+
+    @property
+    def budget(self) -> tuple[str, float]:
+        """The key that is set, and its value."""
+        return next((key, getattr(self, key)) for key in BUDGETS if getattr(self, key) is not None)
 
     @property
     def micro_batch(self) -> int:

@@ -1,8 +1,6 @@
 """A run folder: what it holds, who may write to it, and which config may resume it."""
 
 import contextlib
-import dataclasses
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,25 +16,34 @@ from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError, missing_path
 from jaxattn.model import Model
 from jaxattn.training.checkpoints import Checkpoints
-from jaxattn.training.config import RunConfig
+from jaxattn.training.config import BUDGETS, RunConfig
+from jaxattn.training.files import any_path, on_disk, read_json, write_json, write_whole
 
 FORMAT_VERSION = 1
 
 # Keys that leave what is learned as it is. The data's keys are among them because its digests are compared instead.
 _FREE_TO_CHANGE = (
     *("architecture", "size", "data."),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.micro_batches", "train.remat"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.micro_batches", "train.remat", "train.shard_weights"),
+)
+# What a run that continues another may also change: all but the model and the order of the data.
+_FREE_WHEN_CONTINUING = tuple(
+    f"train.{key}"
+    for key in (
+        *(*BUDGETS, "continue_from", "evaluations", "eval_tokens"),
+        *("learning_rate", "warmup_fraction", "final_rate_fraction", "beta1", "beta2", "weight_decay", "clip_norm"),
+    )
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = any_path(path)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        folder = cls(Path(path).expanduser())
-        if not folder.path.exists():
+        folder = cls(path)
+        if isinstance(folder.path, Path) and not folder.path.exists():
             raise missing_path("run folder", folder.path)
         if not folder.exists:
             inside = sorted(str(marker.parent) for marker in folder.path.glob("*/run.json"))
@@ -49,10 +56,9 @@ class RunFolder:
         return (self.path / "run.json").is_file()
 
     def record(self) -> dict[str, Any]:
-        try:
-            record = json.loads((self.path / "run.json").read_bytes())
-        except ValueError as error:
-            raise InputError(f"{self.path / 'run.json'} is damaged: {error}") from None
+        record = read_json(self.path / "run.json")
+        if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+            raise InputError(f"{self.path} is not a run folder: its run.json has no format_version")
         if record["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{self.path} has format {record['format_version']}, from a newer jaxattn; upgrade to open it"
@@ -61,80 +67,86 @@ class RunFolder:
 
     def config(self) -> RunConfig:
         self.record()
-        return RunConfig.parse(presets.read_yaml(self.path / "config.yaml"))
+        with on_disk(self.path / "config.yaml") as file:
+            return RunConfig.parse(presets.read_yaml(file))
 
     def tokenizer(self) -> Tokenizer:
-        return tokenizer_for(self.config().data, self.path)
+        with on_disk(self.path / "tokenizer.json") as file:
+            return tokenizer_for(self.config().data, file.parent)
 
     def result(self) -> dict[str, Any] | None:
         """What the run achieved, once it is finished."""
         path = self.path / "result.json"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return read_json(path) if path.exists() else None
+
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
 
     def load_model(self) -> tuple[Model, int]:
         """At the latest checkpoint, and its step. The run's own backend may need a device that isn't here."""
-        model, here = (
-            Model.abstract(self.config().on_any_device()),
-            jax.sharding.SingleDeviceSharding(jax.local_devices()[0]),
-        )
+        model = Model.abstract(self.config().on_any_device())
+        here = jax.device_put(0).sharding
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), model.weights())
-        with contextlib.closing(Checkpoints(self.path / "checkpoints")) as checkpoints:
-            if (step := checkpoints.latest()) is None:
-                raise InputError(f"{self.path} has no checkpoint yet")
-            return model.with_weights(checkpoints.restore(step, weights=shapes)["weights"]), step
+        if (found := self.checkpoints().restore_latest(weights=shapes)) is None:
+            raise InputError(f"{self.path} has no checkpoint yet")
+        step, trees = found
+        return model.with_weights(trees["weights"]), step
 
     def check_resumable(self, config: RunConfig, corpus: Corpus) -> None:
         """Refuses a folder that holds another run, or somebody's own files under a run's names."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, not a folder; choose another --out")
         if not self.exists:
             for name in ("checkpoints", "metrics.jsonl", "result.json", "config.yaml", "tokenizer.json"):
                 if (self.path / name).exists() and not (self.path / ".started").exists():
                     raise InputError(f"{self.path} is not a run folder, but has a {name}; choose another --out")
-            return
+        elif changes := self._changes(config, corpus, _FREE_TO_CHANGE):
+            continuable = not self._changes(config, corpus, _FREE_TO_CHANGE + _FREE_WHEN_CONTINUING)
+            hint = f", and to go on from this run, add train.continue_from={self.path}" if continuable else ""
+            raise InputError(f"{self.path} holds another run ({changes}); choose another --out{hint}")
+
+    def check_continuable(self, config: RunConfig, corpus: Corpus) -> None:
+        if changes := self._changes(config, corpus, _FREE_TO_CHANGE + _FREE_WHEN_CONTINUING):
+            raise InputError(f"train.continue_from: {self.path} has another model or other data ({changes})")
+        if not self.checkpoints().steps():
+            raise InputError(f"train.continue_from: {self.path} has no checkpoint yet")
+
+    def _changes(self, config: RunConfig, corpus: Corpus, free: tuple[str, ...]) -> str:
         old, new = (dict(_flatten(each.on_any_device().model_dump())) for each in (self.config(), config))
+        if old["train.continue_from"] and new["train.continue_from"]:  # the earlier run may have moved
+            free = (*free, "train.continue_from")
         changes = [
             f"{key} was {old.get(key)}, now {new.get(key)}"
             for key in sorted(old | new)
-            if old.get(key) != new.get(key) and not key.startswith(_FREE_TO_CHANGE)
+            if old.get(key) != new.get(key) and not key.startswith(free)
         ]
         digests = self.record()["data"]
         changes += [f"the {name} tokens differ" for name in digests if digests[name] != corpus.digests[name]]
-        if changes:
-            raise InputError(f"{self.path} holds another run ({'; '.join(changes)}); choose another --out")
+        return "; ".join(changes)
 
     @contextlib.contextmanager
-    def claimed(self, config: RunConfig, corpus: Corpus, facts: dict[str, Any]) -> Iterator[None]:
-        """Starts or resumes the run, and keeps other trainers out meanwhile."""
+    def claimed(self, config: RunConfig, corpus: Corpus) -> Iterator[None]:
+        """Keeps other trainers out, except of a bucket."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"another process is training in {self.path}") from None
-        try:
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.path, Path):
+                try:
+                    stack.enter_context(FileLock(self.path / ".lock", blocking=False))
+                except Timeout:
+                    raise InputError(f"another process is training in {self.path}") from None
             self.check_resumable(config, corpus)
-            # Until run.json is there, this says that the other files are ours.
-            (self.path / ".started").touch()
-            sources = config.data.model_dump(include={"source", "validation", "test"}, exclude_none=True)
-            data = config.data.replace(**{key: absolute(source) for key, source in sources.items()})
-            write_whole(self.path / "config.yaml", presets.to_yaml(config.replace(data=data).model_dump()))
-            if corpus.tokenizer.json:
-                write_whole(self.path / "tokenizer.json", corpus.tokenizer.json)
-            write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "data": corpus.digests} | facts)
-            (self.path / ".started").unlink()
             yield
-        finally:
-            lock.release()
 
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, "utf-8")
-    partial.replace(path)
-
-
-def write_json(path: Path, value: object) -> None:
-    write_whole(path, json.dumps(value, indent=2) + "\n")
+    def describe(self, config: RunConfig, corpus: Corpus, facts: dict[str, Any]) -> None:
+        """Writes all that is needed to open the run, `run.json` last."""
+        (self.path / ".started").touch()  # until run.json is there, this says that the other files are ours
+        sources = config.data.model_dump(include={"source", "validation", "test"}, exclude_none=True)
+        data = config.data.replace(**{key: absolute(source) for key, source in sources.items()})
+        write_whole(self.path / "config.yaml", presets.to_yaml(config.replace(data=data).model_dump()))
+        if corpus.tokenizer.json:
+            write_whole(self.path / "tokenizer.json", corpus.tokenizer.json)
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "data": corpus.digests} | facts)
+        (self.path / ".started").unlink()
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,48 +1,86 @@
 """`metrics.jsonl`, a line a step, and the same numbers as TensorBoard events."""
 
+import contextlib
 import itertools
 import json
 import os
+import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
 from jaxattn.errors import RunError
+from jaxattn.training.files import AnyPath, write_whole
 
 Line = dict[str, Any]
 
+# What a line sums over the run so far.
+NOTHING_SPENT: Line = {"step": 0, "tokens": 0, "flops": 0.0, "seconds": 0.0}
+
 
 class MetricsLog:
-    def __init__(self, folder: Path, step: int) -> None:
-        """Continues after `step`. Later lines are from steps that no checkpoint kept, which will be done again."""
-        path = folder / "metrics.jsonl"
-        self._file = path.open("a+b")
-        self._file.seek(0)
-        kept = list(itertools.islice(self._file, step))
-        if len(kept) < step:
-            self._file.close()
-            raise RunError(f"{path} ends before step {step}, which the latest checkpoint has reached; restore the file")
-        self._file.truncate(sum(map(len, kept)))
-        self.last: Line = json.loads(kept[-1]) if kept else {"step": 0, "tokens": 0, "flops": 0.0, "seconds": 0.0}
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None)
+    """A bucket's objects can't be appended to, so its log is written on the local disk and copied at each `sync`."""
+
+    def __init__(self, folder: AnyPath, earlier: list[Line]) -> None:
+        self._folder, self._stack = folder, contextlib.ExitStack()
+        if isinstance(folder, Path):
+            self._local = folder
+        else:
+            self._local = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        write_whole(self._local / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in earlier))
+        self._file = self._stack.enter_context((self._local / "metrics.jsonl").open("ab"))
+        for parent in (folder, self._local):
+            (parent / "tensorboard").mkdir(exist_ok=True)
+        # Not SummaryWriter: its thread dies on a full disk, and the next write then waits for ever.
+        self._events = EventsWriter(str(self._local.resolve() / "tensorboard" / "events"), f".{time.time_ns()}")
+        self._stack.callback(self._events.close)
+        # This tells TensorBoard to forget the steps that are done again.
+        self._add_event(len(earlier) + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, line: Line) -> None:
         self._file.write(json.dumps(line).encode() + b"\n")
         self._file.flush()
-        for name, value in line.items():
-            if isinstance(value, int | float) and name != "step":
-                self._events.add_scalar(name, value, line["step"])
-        self.last = line
+        numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+        self._add_event(line["step"], summary=Summary(value=values))
 
     def sync(self) -> None:
         """Before a checkpoint, so that the log is never behind one."""
         os.fsync(self._file.fileno())
+        self._events.flush()
+        if self._local is not self._folder:
+            for path in (self._local / "metrics.jsonl", *(self._local / "tensorboard").iterdir()):
+                (self._folder / path.relative_to(self._local)).write_bytes(path.read_bytes())
 
     def close(self) -> None:
-        self._events.close()
-        self._file.close()
+        self._stack.close()
+
+    def _add_event(self, step: int, **content: Any) -> None:
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
 
 
-def read_metrics(folder: Path) -> list[Line]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+def read_metrics(folder: AnyPath) -> list[Line]:
+    return list(_lines(folder / "metrics.jsonl"))
+
+
+def metrics_until(folder: AnyPath, step: int) -> list[Line]:
+    """Later lines are from steps that the checkpoint doesn't hold, which will be done again."""
+    path = folder / "metrics.jsonl"
+    lines = list(itertools.islice(_lines(path), step))
+    if [line.get("step") for line in lines] != list(range(1, step + 1)):
+        raise RunError(f"{path} lacks some of the {step} steps that the latest checkpoint has done; restore the file")
+    return lines
+
+
+def _lines(path: AnyPath) -> Iterator[Line]:
+    # What follows the last line end is still being written, or was cut off.
+    for number, text in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            yield json.loads(text)
+        except ValueError as error:
+            raise RunError(f"{path}, line {number}, is damaged: {error}") from None

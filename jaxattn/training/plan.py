@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -12,9 +14,20 @@ from jaxattn.errors import InputError
 from jaxattn.layers.mixer import Phase
 from jaxattn.model import Model
 from jaxattn.training.config import TrainConfig
+from jaxattn.training.metrics import NOTHING_SPENT, Line
 
 _MOST_STEPS = 10**7
 _TOLERANCE = 0.004
+
+
+class Earlier(NamedTuple):
+    """The run that a longer one continues."""
+
+    spent: Line
+    dense_steps: int | None
+
+
+_NO_EARLIER_RUN = Earlier(NOTHING_SPENT, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +40,54 @@ class Plan:
     dense_steps: int
     flops_by_position: dict[Phase, Float[np.ndarray, " length"]]
     last_tokens: int | None = None  # in a run too short for whole steps to meet its budget
+    earlier: Earlier = _NO_EARLIER_RUN
+
+    @property
+    def decisions(self) -> dict[str, int | None]:
+        """What a run stores, so that it resumes with the plan that it began with."""
+        return {"steps": self.steps, "dense_steps": self.dense_steps, "last_tokens": self.last_tokens}
+
+    def with_steps(self, steps: int) -> "Plan":
+        dense_steps = self.earlier.dense_steps
+        if dense_steps is None:
+            dense_steps = round(self.config.dense_fraction * steps) if "dense" in self.flops_by_position else 0
+        return dataclasses.replace(self, steps=steps, dense_steps=dense_steps)
+
+    def timed(self, seconds: dict[Phase, float]) -> "Plan":
+        """Fitted to `train.seconds`, given what a step of each phase takes."""
+        assert self.config.seconds
+        share = self.config.dense_fraction if "dense" in seconds and self.earlier.dense_steps is None else 0
+        each = (1 - share) * seconds["train"] + share * seconds.get("dense", 0)
+        steps = round((self.config.seconds - self.earlier.spent["seconds"]) / each)
+        return self.with_steps(self.earlier.spent["step"] + max(steps, 1))
 
     def phase(self, step: int) -> Phase:
         return "dense" if step < self.dense_steps else "train"
 
-    def batch(self, step: int) -> tuple[Batch, float]:
-        """The step's batch and its FLOPs."""
-        batch, flops = self.rows.read(self.rows_of(step)), self.token_flops(step)
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine. It is computed here so that one compiled step serves every schedule."""
+        config, warmup = self.config, int(self.config.warmup_fraction * self.steps)
+        if step < warmup:
+            return config.learning_rate * (step + 1) / (warmup + 1)
+        cosine = (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+        return config.learning_rate * (config.final_rate_fraction + (1 - config.final_rate_fraction) * cosine)
+
+    def batch(self, step: int, part: slice = slice(None)) -> Batch:
+        """Only `part` of the step's rows are read."""
+        rows = self.rows_of(step)
+        if not len(rows[part]):
+            return Batch(*np.zeros((3, 0, self.config.length), np.int32))
+        batch = self.rows.read(rows[part])
         if step == self.steps - 1 and self.last_tokens:
-            batch, flops = batch.first_tokens(self.last_tokens), flops[: self.last_tokens]
-        return batch, float(flops.sum())
+            return batch.first_tokens(self.last_tokens - len(self.rows.positions(rows[: part.start or 0])))
+        return batch
 
     def rows_of(self, step: int) -> Int[np.ndarray, " batch"]:
         return self.rows.training_rows(self.config.seed, step, self.config.batch)
 
     def token_flops(self, step: int) -> Float[np.ndarray, " tokens"]:
-        return self.flops_by_position[self.phase(step)][self.rows.positions(self.rows_of(step))]
+        flops = self.flops_by_position[self.phase(step)][self.rows.positions(self.rows_of(step))]
+        return flops[: self.last_tokens] if step == self.steps - 1 else flops
 
     @functools.cached_property
     def passes(self) -> float:
@@ -50,7 +95,20 @@ class Plan:
         return self.steps * self.config.batch / len(self.rows)
 
 
-def make_plan(model: Model, rows: Rows, config: TrainConfig) -> Plan:
+def make_plan(model: Model, rows: Rows, config: TrainConfig, earlier: Earlier = _NO_EARLIER_RUN) -> Plan:
+    """A budget of seconds gets a single step, until `Plan.timed` is told how long one takes."""
+    plan = blank_plan(model, rows, config, earlier)
+    key, budget = config.budget
+    if budget <= (spent := earlier.spent["step" if key == "steps" else key]):
+        raise InputError(f"train.{key}={budget:g} must be more than the {spent:g} that train.continue_from has spent")
+    if key in ("steps", "seconds"):
+        return plan.with_steps(config.steps or plan.steps)
+    if key == "tokens":
+        return _fitted(plan, key, dict.fromkeys(model.phases, np.ones(config.length)))
+    return _fitted(plan, key, plan.flops_by_position)
+
+
+def blank_plan(model: Model, rows: Rows, config: TrainConfig, earlier: Earlier = _NO_EARLIER_RUN) -> Plan:
     if len(rows) < config.batch:
         raise InputError(
             f"the training text has {len(rows.stream.tokens):,} tokens, too few for one batch of {config.batch} x "
@@ -58,29 +116,27 @@ def make_plan(model: Model, rows: Rows, config: TrainConfig) -> Plan:
         )
     lengths = np.arange(1.0, config.length + 1)
     flops = {phase: train_flops(model, lengths, phase) for phase in model.phases}
-    fraction = config.dense_fraction if "dense" in flops else 0
+    return Plan(rows, config, 0, 0, flops, earlier=earlier).with_steps(earlier.spent["step"] + 1)
 
-    def plan_of(steps: int) -> Plan:
-        return Plan(rows, config, steps, round(fraction * steps), flops)
 
-    if config.flops is None:
-        assert config.steps
-        return plan_of(config.steps)
-    if config.flops > _MOST_STEPS * config.batch * flops["train"].sum():
-        raise InputError(
-            f"train.flops={config.flops:g} takes over {_MOST_STEPS:,} steps; lower it, or use a larger size"
-        )
+def _fitted(plan: Plan, key: str, prices: dict[Phase, Float[np.ndarray, " length"]]) -> Plan:
+    """The fewest steps that spend the budget, if a token's price depends on its phase and its position."""
+    budget, done = getattr(plan.config, key), plan.earlier.spent["step"]
+    if budget > _MOST_STEPS * plan.config.batch * prices["train"].sum():
+        raise InputError(f"train.{key}={budget:g} takes over {_MOST_STEPS:,} steps; lower it, or raise train.batch")
 
-    # What the first n steps cost, if all were in the first phase, and if all were in the last.
+    # What the next n steps cost, if all were in the first phase, and if all were in the last.
     early, late = [0.0], [0.0]
     while True:
-        plan = plan_of(len(late))
-        counts = rows.position_counts(plan.rows_of(plan.steps - 1))
-        early.append(early[-1] + counts @ flops[model.phases[0]])
-        late.append(late[-1] + counts @ flops["train"])
-        excess = early[plan.dense_steps] + late[-1] - late[plan.dense_steps] - config.flops
-        if 0 <= excess <= _TOLERANCE * config.flops:
+        plan = plan.with_steps(done + len(late))
+        last_rows = plan.rows_of(plan.steps - 1)
+        counts = plan.rows.position_counts(last_rows)
+        early.append(early[-1] + counts @ prices.get("dense", prices["train"]))
+        late.append(late[-1] + counts @ prices["train"])
+        dense = min(max(plan.dense_steps - done, 0), len(late) - 1)
+        excess = plan.earlier.spent[key] + early[dense] + late[-1] - late[dense] - budget
+        if 0 <= excess <= _TOLERANCE * budget:
             return plan
         if excess > 0:
-            running = plan.token_flops(plan.steps - 1).cumsum()
+            running = prices[plan.phase(plan.steps - 1)][plan.rows.positions(last_rows)].cumsum()
             return dataclasses.replace(plan, last_tokens=int(running.searchsorted(running[-1] - excess)) + 1)

@@ -1,6 +1,7 @@
 """What can be learned about a run by tracing it, before anything is compiled."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,28 @@ from jaxattn.data.batches import Rows
 from jaxattn.errors import InputError
 from jaxattn.layers.mixer import Activations, Context, Mixer, Phase
 from jaxattn.model import Model
-from jaxattn.ops.backends import record_choices
+from jaxattn.ops.backends import compute_capability, record_choices
 from jaxattn.training.config import RunConfig
 
 _LEAST_SHARE = 0.1
 
 
-def backend_choices(config: RunConfig, model: Model) -> list[dict[str, object]]:
+def check_hardware(config: RunConfig) -> None:
+    """An op runs a named backend wherever it is told to, and would fail deep in the compiler."""
+    capability, device = compute_capability() or 0, jax.local_devices()[0]
+    lacking = {
+        "cudnn": capability < 8 and "an NVIDIA GPU, Ampere or later",
+        "mosaic_gpu": int(capability) != 9 and "a Hopper GPU (H100 or H200)",
+        "mosaic_tpu": device.platform != "tpu" and "a TPU",
+    }
+    for name in config.pattern:
+        backend = getattr(config.mixer(name), "backend", "auto")
+        if needed := lacking.get(backend):
+            key = f"mixers.{name}.backend" if "backend" in config.mixers[name] else "model.backend"
+            raise InputError(f"{key}={backend} needs {needed}, but the device here is {device.device_kind}; use auto")
+
+
+def backend_choices(config: RunConfig, model: Model) -> list[dict[str, Any]]:
     """For each mixer's ops, the layers that use it, the backend that it gets, and why."""
     shape = config.train.micro_batch, config.train.length
 
@@ -24,7 +40,7 @@ def backend_choices(config: RunConfig, model: Model) -> list[dict[str, object]]:
         zeros = jnp.zeros(shape, jnp.int32)
         return mixer(x, Context(zeros if config.train.packed else None, zeros, phase))
 
-    found: list[dict[str, object]] = []
+    found: list[dict[str, Any]] = []
     x = jax.ShapeDtypeStruct((*shape, config.model.width), config.model.arithmetic)
     for name in dict.fromkeys(config.layers):
         layers = [index for index, layer in enumerate(config.layers) if layer == name]
@@ -36,6 +52,18 @@ def backend_choices(config: RunConfig, model: Model) -> list[dict[str, object]]:
             raise InputError(f"mixer {name!r}: {refusal}") from refusal
         found += [{"mixer": name, "layers": layers} | choice._asdict() for choice in dict.fromkeys(choices)]
     return found
+
+
+def backend_summary(choices: list[dict[str, Any]]) -> list[str]:
+    """A line for each mixer. A CPU has nothing faster than XLA, so there the reasons are left to `run.json`."""
+    lines = []
+    for name, layers in {choice["mixer"]: choice["layers"] for choice in choices}.items():
+        ops: dict[str, dict[str, None]] = {}
+        for choice in (choice for choice in choices if choice["mixer"] == name):
+            reason = "" if jax.default_backend() == "cpu" else f" ({choice['reason']})"
+            ops.setdefault(choice["backend"] + reason, {})[choice["op"]] = None
+        lines.append(f"{len(layers)} x {name}: " + "; ".join(f"{', '.join(ops[on])} on {on}" for on in ops))
+    return lines
 
 
 def share_beyond(span: int, rows: Rows) -> float:

@@ -1,21 +1,32 @@
 """One training step: gradients summed over micro-batches and devices, clipped, and applied by AdamW."""
 
 import functools
+import weakref
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, Float
+from flax import nnx
+from jaxtyping import Array, Float, UInt32
 
 from jaxattn.data.batches import Batch
-from jaxattn.devices import Devices
+from jaxattn.devices import AXIS, Devices
+from jaxattn.evaluation.score import Scorer
 from jaxattn.layers.mixer import Phase
 from jaxattn.loss import summed_losses
 from jaxattn.model import Model, Weights
-from jaxattn.training.config import TrainConfig
+from jaxattn.training.config import RunConfig
+from jaxattn.training.sharded import from_shards
 
 Metrics = dict[str, Float[Array, ""]]
+
+# The keys of `train` that what is compiled depends on. The seed and the schedule are arguments.
+_COMPILED_IN = {
+    *("length", "batch", "micro_batches", "packed", "remat", "shard_weights"),
+    *("beta1", "beta2", "weight_decay", "clip_norm"),
+}
 
 
 class State(NamedTuple):
@@ -24,47 +35,68 @@ class State(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, model: Model, config: TrainConfig, steps: int, devices: Devices) -> None:
-        self._model, self._config, self._devices = model, config, devices
-        self.rows = devices.rows_to_hold(config.batch, config.micro_batches)
-        warmup = int(config.warmup_fraction * steps)
-        self._schedule = optax.warmup_cosine_decay_schedule(
-            init_value=config.learning_rate / (warmup + 1),
-            peak_value=config.learning_rate,
-            warmup_steps=warmup,
-            decay_steps=steps,
-            end_value=config.learning_rate * config.final_rate_fraction,
-        )
-        undecayed = _declared(model, "no_decay")
-        decays = {name: weight.ndim > 1 and name not in undecayed for name, weight in model.weights().items()}
-        self._optimizer = optax.adamw(
-            self._schedule, config.beta1, config.beta2, weight_decay=config.weight_decay, mask=decays
-        )
+    """All that a run compiles."""
 
-    def start(self, weights: Weights) -> State:
-        return State(weights, self._optimizer.init(weights))
+    def __init__(self, config: RunConfig, devices: Devices) -> None:
+        self._run, self._config, self._devices = config, config.train, devices
+        self.model = Model.abstract(config)
+        self.rows = devices.rows_to_hold(config.train.batch, config.train.micro_batches)
+        self.scorer = Scorer(self.model, devices, config.train.micro_batch, packed=config.train.packed)
+        self.compiled = functools.cache(lambda phase: self.lower(phase).compile())
 
-    def abstract_state(self) -> State:
-        shapes = jax.eval_shape(self.start, self._model.weights())
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._devices.everywhere), shapes)
+        def placed(x: Array) -> jax.ShapeDtypeStruct:
+            sharding = devices.split(x.shape) if config.train.shard_weights else devices.everywhere
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        weights = self.model.weights()
+        self.shapes: State = jax.tree.map(placed, State(weights, jax.eval_shape(self._optimizer(0).init, weights)))
+        self._shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
+        self._start_in_place = jax.jit(self._start, out_shardings=self._shardings)
+
+    def start(self, seed: int) -> State:
+        """With sharded weights, each device draws only its own shards."""
+        if self._config.shard_weights or jax.process_count() > 1:
+            return self._start_in_place(np.uint32(seed))
+        return jax.device_put(self._start(np.uint32(seed)), self._shardings)  # which has far less to compile
+
+    def _start(self, seed: UInt32[Array | np.uint32, ""]) -> State:
+        weights = Model(self._run, rngs=nnx.Rngs(jax.random.key(seed))).weights()
+        return State(weights, self._optimizer(0).init(weights))
+
+    def _optimizer(self, learning_rate: float | Float[Array, ""]) -> optax.GradientTransformation:
+        config, undecayed = self._config, _declared(self.model, "no_decay")
+        decays = {name: weight.ndim > 1 and name not in undecayed for name, weight in self.model.weights().items()}
+        return optax.adamw(learning_rate, config.beta1, config.beta2, weight_decay=config.weight_decay, mask=decays)
 
     def lower(self, phase: Phase) -> jax.stages.Lowered:
-        """Compiled, it maps `(state, batch)` to `(state, metrics)`, and reuses the state's memory."""
+        """Compiled, it maps `(state, batch, learning_rate)` to `(state, metrics)`, and reuses the state's memory."""
         rows = jax.ShapeDtypeStruct((self.rows, self._config.length), jnp.int32, sharding=self._devices.by_row)
-        step = jax.jit(functools.partial(self._step, phase), donate_argnums=0)
-        return step.lower(self.abstract_state(), Batch(*[rows] * 3))  # type: ignore[arg-type]
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._devices.everywhere)
+        results = self._shardings, self._devices.everywhere
+        step = jax.jit(functools.partial(self._step, phase), donate_argnums=0, out_shardings=results)
+        return step.lower(self.shapes, Batch(*[rows] * 3), rate)  # type: ignore[arg-type]
 
     def gradients(self, phase: Phase, weights: Weights, batch: Batch) -> tuple[Weights, Metrics]:
         """Of the mean over the batch's scored tokens, and each loss's mean."""
-        sums = self._devices.on_shares(functools.partial(self._summed_gradients, phase), summed=True)(weights, batch)
-        return optax.tree.scale(1 / jnp.maximum(batch.scored.sum(), 1), sums)
+        whole, devices = self.model.weights(), self._devices
+        specs = {name: sharding.spec for name, sharding in self._shardings.weights.items()}
+
+        def on_device(shards: Weights, batch: Batch) -> tuple[Weights, Metrics]:
+            gradients, losses = self._summed_gradients(phase, shards, batch)
+            unsummed = {name: gradients[name] for name in whole if shards[name].shape == whole[name].shape}
+            summed, losses, count = jax.lax.psum((unsummed, losses, batch.scored.sum()), AXIS)
+            return optax.tree.scale(1 / jnp.maximum(count, 1), (gradients | summed, losses))
+
+        arguments, results = (specs, devices.by_row.spec), (specs, devices.everywhere.spec)
+        run = jax.shard_map(on_device, mesh=devices.mesh, in_specs=arguments, out_specs=results, check_vma=False)
+        return run(weights, batch)
 
     def _summed_gradients(self, phase: Phase, weights: Weights, batch: Batch) -> tuple[Weights, Metrics]:
         config = self._config
 
         @functools.partial(jax.grad, has_aux=True)
         def differentiate(weights: Weights, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
-            model = self._model.with_weights(weights)
+            model = from_shards(self.model, weights) if config.shard_weights else self.model.with_weights(weights)
             rows = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat)
             losses = jax.tree.map(jnp.sum, rows)
             return optax.tree.sum(losses), losses
@@ -79,18 +111,29 @@ class Stepper:
         gradients, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), pieces)
         return gradients, jax.tree.map(jnp.sum, losses)
 
-    def _step(self, phase: Phase, state: State, batch: Batch) -> tuple[State, Metrics]:
+    def _step(self, phase: Phase, state: State, batch: Batch, rate: Float[Array, ""]) -> tuple[State, Metrics]:
         gradients, metrics = self.gradients(phase, state.weights, batch)
         # Clipped together, an auxiliary loss would shrink the language loss's steps.
-        auxiliary = _declared(self._model, "auxiliary")
+        auxiliary = _declared(self.model, "auxiliary")
         clipped: Weights = {}
         for key, names in (("gradient_norm", gradients.keys() - auxiliary), ("aux_gradient_norm", auxiliary)):
             if group := {name: gradients[name] for name in sorted(names)}:
                 metrics[key] = optax.tree.norm(group)
                 clipped |= optax.tree.scale(jnp.minimum(1, self._config.clip_norm / metrics[key]), group)
-        metrics["learning_rate"] = self._schedule(state.optimizer[0].count)
-        updates, optimizer = self._optimizer.update(clipped, state.optimizer, state.weights)
-        return State(optax.apply_updates(state.weights, updates), optimizer), metrics
+        updates, optimizer = self._optimizer(rate).update(clipped, state.optimizer, state.weights)
+        weights = optax.apply_updates(state.weights, updates)
+        # Of the new weights, so that an update that overflows is seen before it is saved.
+        return State(weights, optimizer), metrics | {"weight_norm": optax.tree.norm(weights)}
+
+
+_in_use: weakref.WeakValueDictionary[object, Stepper] = weakref.WeakValueDictionary()
+
+
+def shared_stepper(config: RunConfig, devices: Devices) -> Stepper:
+    """Runs that differ only in seed, learning rate, budget or data get the same one, and so compile once."""
+    key = config.model_dump_json(exclude={"architecture", "size", "data", "train"})
+    key += config.train.model_dump_json(include=_COMPILED_IN)
+    return _in_use.get((key, devices.mesh)) or _in_use.setdefault((key, devices.mesh), Stepper(config, devices))
 
 
 def _declared(model: Model, declaration: str) -> set[str]:

@@ -1,34 +1,39 @@
 """Trains one run, from its folder's latest checkpoint or from scratch."""
 
 import contextlib
+import dataclasses
 import logging
 import math
+import os
+import statistics
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
+import numpy as np
 
 from jaxattn.cost import parameters
+from jaxattn.data.batches import Batch
+from jaxattn.data.cache import Stream
 from jaxattn.data.corpus import Corpus
 from jaxattn.devices import Devices
-from jaxattn.errors import RunError
-from jaxattn.evaluation.score import Scorer
-from jaxattn.model import Model
-from jaxattn.training.checkpoints import Checkpoints
+from jaxattn.errors import InputError, RunError
+from jaxattn.layers.mixer import Phase
+from jaxattn.training import hosts, memory, preflight, signals
+from jaxattn.training.checkpoints import CheckpointWriter
 from jaxattn.training.config import RunConfig
-from jaxattn.training.folder import RunFolder, write_json
-from jaxattn.training.metrics import Line, MetricsLog
-from jaxattn.training.plan import make_plan
-from jaxattn.training.preflight import backend_choices, span_warnings
-from jaxattn.training.step import State, Stepper
+from jaxattn.training.files import write_json
+from jaxattn.training.folder import RunFolder
+from jaxattn.training.metrics import NOTHING_SPENT, Line, MetricsLog, metrics_until
+from jaxattn.training.plan import Earlier, Plan, blank_plan, make_plan
+from jaxattn.training.step import State, shared_stepper
 
 log = logging.getLogger(__name__)
 
-_CHOICE_FIELDS = ("layers", "op", "backend", "reason")
+# A budget of seconds is turned into steps by timing each phase for this share of it, within these counts of steps.
+_TIMED_SHARE, _FEWEST_TIMED, _MOST_TIMED = 0.03, 3, 100
 
 
 class Diverged(RunError):
@@ -38,85 +43,160 @@ class Diverged(RunError):
 class Trainer:
     """Making one checks all that can be checked; nothing is compiled or written until `run`."""
 
-    def __init__(self, config: RunConfig, corpus: Corpus, out: Path, devices: Devices | None = None) -> None:
+    def __init__(
+        self, config: RunConfig, corpus: Corpus, out: str | os.PathLike[str], devices: Devices | None = None
+    ) -> None:
         self.config = config = config.for_tokenizer(corpus.tokenizer)
         self.corpus, self.folder, self.devices = corpus, RunFolder(out), devices or Devices()
         self.folder.check_resumable(config, corpus)
-        self.model = Model.abstract(config)
-        self.backends = backend_choices(config, self.model)
-        self.plan = make_plan(self.model, config.rows(corpus.train, corpus.tokenizer), config.train)
-        self.warnings = span_warnings(config, self.plan.rows)
-        self._stepper = Stepper(self.model, config.train, self.plan.steps, self.devices)
-        self._scorer = Scorer(self.model, self.devices, config.train.micro_batch, packed=config.train.packed)
+        preflight.check_hardware(config)
+        memory.check_estimate(config, self.devices)
+        self._stepper = shared_stepper(config, self.devices)
+        self.model = self._stepper.model
+        self.backends = preflight.backend_choices(config, self.model)
+        self._earlier = self._run_to_continue()
+        self.plan = self._stored_plan() or self._new_plan()
+        self.warnings = preflight.span_warnings(config, self.plan.rows)
+
+    def _run_to_continue(self) -> RunFolder | None:
+        if self.config.train.continue_from is None or self.folder.checkpoints().steps():
+            return None
+        earlier = RunFolder.open(self.config.train.continue_from)
+        earlier.check_continuable(self.config, self.corpus)
+        return earlier
+
+    def _stored_plan(self) -> Plan | None:
+        if not self.folder.exists:
+            return None
+        plan = blank_plan(self.model, self.config.rows(self.corpus.train, self.corpus.tokenizer), self.config.train)
+        return dataclasses.replace(plan, **self.folder.record()["plan"])
+
+    def _new_plan(self) -> Plan:
+        rows = self.config.rows(self.corpus.train, self.corpus.tokenizer)
+        if self._earlier is None:
+            return make_plan(self.model, rows, self.config.train)
+        spent = metrics_until(self._earlier.path, self._earlier.checkpoints().steps()[-1])[-1]
+        earlier = Earlier(spent, self._earlier.record()["plan"]["dense_steps"])
+        return make_plan(self.model, rows, self.config.train, earlier)
 
     def run(self, on_step: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
         """Returns what `result.json` holds. A finished run is not done again."""
-        if result := self.folder.result():
+        if result := hosts.on_first(self.folder.result):
             return result
-        for choice in self.backends:
-            log.info("%s: layers %s run %s on %s (%s)", self.folder.path, *map(choice.get, _CHOICE_FIELDS))
-        facts = {
-            "steps": self.plan.steps,
-            "dense_steps": self.plan.dense_steps,
+        for line in preflight.backend_summary(self.backends):
+            log.info("%s: %s", self.folder.path.name, line)
+        with contextlib.ExitStack() as stack:
+            hosts.on_first(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
+            if hosts.on_first(lambda: self.folder.exists):
+                self.plan = self._stored_plan() or self.plan
+            elif self.config.train.seconds:
+                self.plan = self.plan.timed({phase: self._seconds_a_step(phase) for phase in self.model.phases})
+
+            checkpoints = CheckpointWriter(self.folder.path / "checkpoints", self.config.train.keep_checkpoints)
+            stack.callback(checkpoints.close)
+            state, lines = self._latest(checkpoints)
+            for phase in sorted(set(map(self.plan.phase, range(len(lines), self.plan.steps)))):
+                memory.check_compiled(self._stepper.compiled(phase), self.config, self.devices)
+
+            hosts.on_first(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
+            checkpoints.tidy()
+            metrics = MetricsLog(self.folder.path, lines) if hosts.is_first() else None
+            with contextlib.closing(metrics) if metrics else contextlib.nullcontext():
+                state, last = self._train(state, lines[-1] if lines else NOTHING_SPENT, checkpoints, metrics, on_step)
+            result = self._result(state, last)
+            hosts.on_first(lambda: write_json(self.folder.path / "result.json", result))
+        return result
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "plan": self.plan.decisions,
             "devices": str(self.devices),
             "backends": self.backends,
             "versions": {name: version(name) for name in ("jaxattn", "jax", "flax", "optax", "orbax-checkpoint")},
         }
-        with self.folder.claimed(self.config, self.corpus, facts):
-            with contextlib.ExitStack() as stack:
-                checkpoints = Checkpoints(self.folder.path / "checkpoints", self.config.train.keep_checkpoints)
-                stack.callback(checkpoints.close)
-                done = checkpoints.latest() or 0
-                state = self._state_after(done, checkpoints)
-                metrics = stack.enter_context(contextlib.closing(MetricsLog(self.folder.path, done)))
-                state = self._train(state, done, checkpoints, metrics, on_step)
-            result = self._result(state, metrics.last)
-            write_json(self.folder.path / "result.json", result)
-        return result
 
-    def _state_after(self, step: int, checkpoints: Checkpoints) -> State:
-        if step:
-            log.info("Resuming %s after step %d of %d", self.folder.path, step, self.plan.steps)
-            return State(**checkpoints.restore(step, **self._stepper.abstract_state()._asdict()))
-        weights = Model(self.config, rngs=nnx.Rngs(self.config.train.seed)).weights()
-        return jax.device_put(self._stepper.start(weights), self.devices.everywhere)
+    def _latest(self, checkpoints: CheckpointWriter) -> tuple[State, list[Line]]:
+        """The state to go on from, and the log of the steps that led to it."""
+        shapes, folder = self._stepper.shapes._asdict(), self.folder
+        found = checkpoints.restore_latest(**shapes)
+        if found is None and self._earlier:
+            found, folder = self._earlier.checkpoints().restore_latest(**shapes), self._earlier
+            if found and found[0] >= self.plan.steps:
+                raise InputError(f"{folder.path} has already done the {self.plan.steps} steps of {self.folder.path}")
+        if found is None:
+            return self._stepper.start(self.config.train.seed), []
+        log.info("Resuming %s after step %d of %d", folder.path, found[0], self.plan.steps)
+        return State(**found[1]), metrics_until(folder.path, found[0])
 
     def _train(
-        self, state: State, done: int, checkpoints: Checkpoints, metrics: MetricsLog, on_step: Callable[[Line], None]
-    ) -> State:
+        self,
+        state: State,
+        line: Line,
+        checkpoints: CheckpointWriter,
+        metrics: MetricsLog | None,
+        on_step: Callable[[Line], None],
+    ) -> tuple[State, Line]:
         plan, config = self.plan, self.config.train
-        steps = range(done, plan.steps)
-        compiled = {phase: self._stepper.lower(phase).compile() for phase in set(map(plan.phase, steps))}
-        validation = self.config.rows(self.corpus.validation, self.corpus.tokenizer)
         evaluated = {math.ceil(plan.steps * part / config.evaluations) for part in range(1, config.evaluations + 1)}
-        batches = map(plan.batch, steps)
-        upcoming = next(batches, None)
+        batch, stopping = self._batch(line["step"]), 0
+        with signals.held_back() as received:
+            while line["step"] < plan.steps and not stopping:
+                step = line["step"]
+                state, batch, spent, measured = self._step(state, batch, step, plan.phase(step))
+                line = {name: line[name] + amount for name, amount in spent.items()} | measured
+                if line["step"] in evaluated:
+                    line |= self._score(state, self.corpus.validation, "validation_")
+                if not all(map(math.isfinite, line.values())):
+                    raise Diverged(
+                        f"the loss, its gradient or a weight is not finite at step {step + 1}; lower train.learning_rate"
+                    )
+                line["phase"] = plan.phase(step)
+                if metrics:
+                    metrics.write(line)
+                on_step(line)
+                stopping = hosts.greatest(received())
+                if stopping or line["step"] % config.checkpoint_every == 0 or line["step"] == plan.steps:
+                    hosts.on_first(lambda: metrics.sync() if metrics else None)
+                    checkpoints.save(line["step"], **state._asdict())
+            checkpoints.prune()
+            if stopping := hosts.greatest(received()):
+                log.warning("Stopped, and saved step %d of %d; the same command resumes", line["step"], plan.steps)
+                raise signals.stop(stopping)
+        return state, line
 
-        for step in steps:
-            assert upcoming
-            (batch, flops), began = upcoming, time.perf_counter()
-            state, measured = compiled[plan.phase(step)](state, self.devices.shard(batch, self._stepper.rows))
-            upcoming = next(batches, None)  # read while the device works
-            measured = {name: float(value) for name, value in jax.device_get(measured).items()}
-            if not all(map(math.isfinite, measured.values())):
-                raise Diverged(f"the loss or its gradient is not finite at step {step + 1}; lower train.learning_rate")
+    def _batch(self, step: int) -> Batch:
+        rows = self._stepper.rows
+        return self.devices.assemble(self.plan.batch(step, self.devices.own_rows(rows)), rows)
 
-            spent = {"step": 1, "tokens": batch.tokens, "flops": flops, "seconds": time.perf_counter() - began}
-            line = {name: metrics.last[name] + amount for name, amount in spent.items()} | measured
-            line["phase"] = plan.phase(step)
-            if line["step"] in evaluated:
-                score = self._scorer(state.weights, validation, config.eval_tokens)
-                line |= {"validation_loss": score.loss, "validation_bits_per_byte": score.bits_per_byte}
-            metrics.write(line)
-            if line["step"] % config.checkpoint_every == 0 or line["step"] == plan.steps:
-                metrics.sync()
-                checkpoints.save(line["step"], **state._asdict())
-            on_step(line)
-        return state
+    def _step(self, state: State, batch: Batch, step: int, phase: Phase) -> tuple[State, Batch, Line, Line]:
+        """Also returns the next batch, what the step spent, and what it measured."""
+        began, rate = time.perf_counter(), self.plan.learning_rate(step)
+        state, measured = self._stepper.compiled(phase)(state, batch, np.float32(rate))
+        batch, flops = self._batch(step + 1), self.plan.token_flops(step)  # while the devices work
+        measured = {name: float(value) for name, value in jax.device_get(measured).items()}
+        spent = {"step": 1, "tokens": len(flops), "flops": float(flops.sum()), "seconds": time.perf_counter() - began}
+        return state, batch, spent, measured | {"learning_rate": rate}
+
+    def _seconds_a_step(self, phase: Phase) -> float:
+        """Timed on a model that is then thrown away."""
+        assert self.config.train.seconds
+        memory.check_compiled(self._stepper.compiled(phase), self.config, self.devices)
+        state, batch, _, _ = self._step(self._stepper.start(self.config.train.seed), self._batch(0), 0, phase)
+        times: list[float] = []
+        while len(times) < _MOST_TIMED:
+            state, batch, spent, _ = self._step(state, batch, len(times) + 1, phase)
+            times.append(spent["seconds"])
+            if hosts.greatest(len(times) >= _FEWEST_TIMED and sum(times) >= _TIMED_SHARE * self.config.train.seconds):
+                break
+        return hosts.on_first(lambda: statistics.fmean(times))
+
+    def _score(self, state: State, stream: Stream, prefix: str = "") -> Line:
+        rows = self.config.rows(stream, self.corpus.tokenizer)
+        score = self._stepper.scorer(state.weights, rows, self.config.train.eval_tokens)
+        return {prefix + name: getattr(score, name) for name in ("loss", self.corpus.metric)}
 
     def _result(self, state: State, last: Line) -> dict[str, Any]:
-        test = self.config.rows(self.corpus.test, self.corpus.tokenizer)
-        score = self._scorer(state.weights, test, self.config.train.eval_tokens)
+        validation = f"validation_{self.corpus.metric}"
         return {
             "seed": self.config.train.seed,
             "learning_rate": self.config.train.learning_rate,
@@ -126,7 +206,6 @@ class Trainer:
             "flops": last["flops"],
             "seconds": last["seconds"],
             "tokens_per_second": last["tokens"] / last["seconds"],
-            "loss": score.loss,
-            "bits_per_byte": score.bits_per_byte,
-            "validation_bits_per_byte": last["validation_bits_per_byte"],
+            **self._score(state, self.corpus.test),
+            validation: last[validation],
         }

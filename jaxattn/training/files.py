@@ -1,0 +1,61 @@
+"""A run's files, on a disk or in a bucket."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxattn.errors import InputError
+
+# A bucket has no locks, and its objects are written whole or not at all.
+type AnyPath = Path | epath.Path
+
+
+def any_path(path: str | os.PathLike[str]) -> AnyPath:
+    if isinstance(path, epath.Path) or os.fspath(path).startswith("gs://"):
+        return epath.Path(path)
+    if "://" in os.fspath(path):
+        raise InputError(f"a run folder is a local path or starts with gs://, unlike {os.fspath(path)!r}")
+    return Path(path).expanduser()
+
+
+def write_whole(path: AnyPath, text: str) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    if not isinstance(path, Path):
+        path.write_text(text, "utf-8")
+        return
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: AnyPath, value: object) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: AnyPath) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+@contextlib.contextmanager
+def on_disk(path: AnyPath) -> Iterator[Path]:
+    """The file itself, or a copy of a bucket's, if it exists."""
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.name)
+        if path.exists():
+            copy.write_bytes(path.read_bytes())
+        yield copy

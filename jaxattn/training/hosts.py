@@ -1,0 +1,55 @@
+"""What the processes of a run on many hosts agree on. Every host must make the same calls, in the same order."""
+
+import json
+import re
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxattn.errors import InputError, RunError
+
+
+def connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
+    """Joins the other processes, if there is a `coordinator`. `auto` asks Slurm, Open MPI or Cloud TPU."""
+    if coordinator is None:
+        if (hosts, host) != (None, None):
+            raise InputError("--hosts and --host need --coordinator")
+    elif coordinator == "auto":
+        try:
+            jax.distributed.initialize(num_processes=hosts, process_id=host)
+        except ValueError as error:
+            raise InputError(f"--coordinator auto found no cluster ({error}); give it as ADDRESS:PORT") from None
+    elif not re.fullmatch(r".+:\d+", coordinator):
+        raise InputError(f"--coordinator can't be {coordinator!r}; it must be auto, or the first host's ADDRESS:PORT")
+    elif hosts is None or host is None or host >= hosts:
+        raise InputError("--coordinator needs --hosts, and a --host from 0 to one less than that")
+    else:
+        jax.distributed.initialize(coordinator, hosts, host, cluster_detection_method="deactivate")
+
+
+def is_first() -> bool:
+    """Whether this is the host that writes everything but the checkpoints' shards."""
+    return jax.process_index() == 0
+
+
+def greatest(value: int) -> int:
+    return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+
+
+def on_first[Value](function: Callable[[], Value]) -> Value:
+    """Calls `function` on the first host. All get its result, by way of JSON, or fail together."""
+    if jax.process_count() == 1:
+        return function()
+    reply = b""
+    if is_first():
+        try:
+            reply = json.dumps({"value": function()}).encode()
+        except (InputError, RunError, OSError) as error:
+            reply = json.dumps({"error": str(error), "of_input": isinstance(error, InputError)}).encode()
+    padded = np.frombuffer(reply.ljust(greatest(len(reply))), np.uint8)
+    message = json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
+    if "error" in message:
+        raise (InputError if message["of_input"] else RunError)(message["error"])
+    return message["value"]

@@ -1,0 +1,30 @@
+import logging
+
+import pytest
+
+from tests.training.tiny import Tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def finished(tiny, tmp_path_factory):
+    """A trainer that has run. While it lives, others of its shape compile nothing."""
+    trainer = tiny.trainer(tmp_path_factory.mktemp("unbroken"))
+    trainer.run()
+    return trainer
+
+
+@pytest.fixture(scope="session")
+def unbroken(finished):
+    return finished.folder.path
+
+
+@pytest.fixture(autouse=True)
+def logs_reach_pytest(monkeypatch):
+    """The command takes the package's logger for itself."""
+    for name, value in (("handlers", []), ("propagate", True)):
+        monkeypatch.setattr(logging.getLogger("jaxattn"), name, value)
