@@ -1,5 +1,7 @@
 """What `--dry-run` shows."""
 
+import numpy as np
+
 from jaxattn.ablation.folder import AblationFolder, outcome_in
 from jaxattn.ablation.plan import PlannedArm, Run
 from jaxattn.ablation.results import Entry
@@ -41,10 +43,10 @@ def preview(arms: list[PlannedArm], folder: AblationFolder) -> tuple[Table, str]
 
 
 def _sizes(arm: PlannedArm) -> tuple[list[str], float]:
-    plan, train = arm.plan, arm.config.train
-    # From a sample of the steps, since reading every batch of a large run takes minutes.
-    steps = range(0, plan.steps, -(-plan.steps // 64))
-    flops = train.flops or plan.steps * sum(plan.batch(step)[1] for step in steps) / len(steps)
-    tokens = (plan.steps - 1) * train.batch * train.length + plan.batch(plan.steps - 1)[0].tokens
-    sizes = [f"{parameters(arm.model):,}", f"{plan.steps:,}", count(tokens), f"{flops:.2e}", f"{plan.passes:.2f}"]
-    return sizes, flops
+    plan, train, weights = arm.plan, arm.config.train, f"{parameters(arm.model):,}"
+    # From a sample of the steps, since going through every batch of a large run takes minutes.
+    sample = [plan.token_flops(step) for step in range(0, plan.steps, -(-plan.steps // 64))]
+    flops = train.flops or plan.steps * float(np.mean([each.sum() for each in sample]))
+    whole = train.batch * train.length
+    tokens = (plan.steps - 1) * whole + (plan.last_tokens or whole)
+    return [weights, f"{plan.steps:,}", count(tokens), f"{flops:.2e}", f"{plan.passes:.2f}"], flops

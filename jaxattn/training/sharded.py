@@ -1,5 +1,7 @@
 """Runs a model, under `shard_map`, from each device's shards of its weights."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -15,19 +17,28 @@ def from_shards(model: Model, shards: Weights) -> Model:
     whole = model.weights()
     outside = {name: _gathered(shards[name], whole[name].shape) for name in whole if not name.startswith("blocks.")}
     built = model.with_weights(shards | outside)
-    built.blocks = nnx.List([_Gathering(*pair) for pair in zip(built.blocks, model.blocks, strict=True)])  # type: ignore[misc]
+    shapes = [tuple(weight.shape for weight in jax.tree.leaves(block)) for block in model.blocks]
+    built.blocks = nnx.data(list(map(_Gathering, built.blocks, shapes)))  # type: ignore[arg-type]
     return built
 
 
-class _Gathering(nnx.Module):
-    """A block that gathers its weights when it is called, so that rematerialising it also lets go of them."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Gathering:
+    """Stands for a block, and gathers its weights when first used, so that rematerialising it also lets go of them."""
 
-    def __init__(self, shards: nnx.Module, whole: nnx.Module) -> None:
-        self.shards, self.shapes = shards, tuple(weight.shape for weight in jax.tree.leaves(whole))
+    shards: nnx.Module
+    shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    @functools.cached_property
+    def _block(self) -> Any:
         shards, structure = jax.tree.flatten(self.shards)
-        return jax.tree.unflatten(structure, map(_gathered, shards, self.shapes))(*arguments, **keywords)
+        return jax.tree.unflatten(structure, map(_gathered, shards, self.shapes))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # a library's probe, which must not gather anything
+            raise AttributeError(name)
+        return getattr(self._block, name)
 
 
 def _gathered(shard: Array, shape: tuple[int, ...]) -> Array:

@@ -148,7 +148,7 @@ class Trainer:
                     line |= self._score(state, self.corpus.validation, "validation_")
                 if not all(map(math.isfinite, line.values())):
                     raise Diverged(
-                        f"the loss, its gradient or a weight is not finite at step {step + 1}; lower train.learning_rate"
+                        f"the loss or the update is not finite at step {step + 1}; lower train.learning_rate"
                     )
                 line["phase"] = plan.phase(step)
                 if metrics:
