@@ -10,7 +10,7 @@ __all__ = ["load"]
 
 
 def load(path: str | os.PathLike[str]) -> "Model":
-    """The model in a run folder, at its latest checkpoint."""
-    from jaxattn.training.folder import RunFolder  # here, so that `jaxattn.ops` loads nothing but JAX
+    """The model in a run folder, at its latest checkpoint; or a Hugging Face checkpoint, by folder or name."""
+    from jaxattn import loading  # here, so that `jaxattn.ops` loads nothing but JAX
 
-    return RunFolder.open(path).load_model()[0]
+    return loading.load_model(loading.find_source(path))

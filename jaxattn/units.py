@@ -11,5 +11,5 @@ def count(number: float) -> str:
 def binary_bytes(number: int) -> str:
     for suffix, unit in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if number >= unit:
-            return f"{number / unit:.1f} {suffix}"
+            return f"{number / unit:.{2 if suffix == 'GiB' else 1}f} {suffix}"
     return f"{number} B"

@@ -124,7 +124,8 @@ def mixer_config(name: str, values: dict[str, Any], size: Size) -> MixerConfig:
     if "kind" not in values:
         raise InputError(f"mixers.{name}.kind is missing; the choices: {', '.join(MIXERS)}")
     if str(values["kind"]) not in MIXERS:
-        raise unknown(f"mixers.{name}.kind", str(values["kind"]), MIXERS)
+        guess = unknown(f"mixers.{name}.kind", str(values["kind"]), MIXERS)
+        raise InputError(f"{guess} A mixer of your own needs --plugin")
     schema = MIXERS[values["kind"]].Config
     inherited = size.model_dump(include=schema.model_fields.keys() - values.keys())
     return schema.parse(inherited | values, prefix=f"mixers.{name}.").rescaled(set(inherited))
