@@ -2,7 +2,7 @@
 
 
 def count(number: float) -> str:
-    for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+    for suffix, unit in (("E", 1e18), ("P", 1e15), ("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if number >= 0.9995 * unit:
             return f"{number / unit:.3g}{suffix}"
     return f"{number:.0f}"

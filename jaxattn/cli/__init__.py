@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxattn.cli import ablate, cost, evaluate, terminal, train
+from jaxattn.cli import ablate, cost, evaluate, generate, terminal, train
 from jaxattn.errors import InputError, RunError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(ablate.ablate)
 app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
+app.command()(generate.generate)
 app.command()(cost.cost)
 
 

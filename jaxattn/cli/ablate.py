@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxattn.cli import terminal
+from jaxattn.cli.plugins import Plugins
 from jaxattn.cli.shared import Overrides, progress
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def ablate(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="Where results and runs go.", show_default="runs/CONFIG")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and their sizes; train nothing.")] = False,
+    plugin: Plugins = None,
 ) -> None:
     """Train several architectures at one FLOP budget and equal parameters, and rank them.
 

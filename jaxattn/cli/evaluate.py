@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from jaxattn.cli.plugins import Plugins
 from jaxattn.cli.shared import AsJson, show
 
 
@@ -12,6 +13,7 @@ def evaluate(
     data: Annotated[str | None, typer.Option(help="Text to score.", show_default="the run's test text")] = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="Score an even sample of about this many tokens.")] = None,
     as_json: AsJson = False,
+    plugin: Plugins = None,
 ) -> None:
     """Score a run's latest checkpoint."""
     from jaxattn.training.evaluate import evaluate

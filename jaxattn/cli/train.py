@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from jaxattn.cli import terminal
+from jaxattn.cli.plugins import Plugins
 from jaxattn.cli.shared import Config, Overrides, progress, show
 
 _MANY_HOSTS = "Many hosts"
@@ -26,6 +27,7 @@ def train(
         int | None, typer.Option("--hosts", min=1, help="How many processes there are.", rich_help_panel=_MANY_HOSTS)
     ] = None,
     host: Annotated[int | None, typer.Option(min=0, help="Which this is, from 0.", rich_help_panel=_MANY_HOSTS)] = None,
+    plugin: Plugins = None,
 ) -> None:
     """Train one model. The same command again resumes it."""
     from jaxattn.data.corpus import load_corpus

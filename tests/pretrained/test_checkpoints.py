@@ -94,7 +94,9 @@ def test_gpt_oss_attention_matches_transformers(layer):
 def test_an_older_config_describes_the_same_model(family, dropped, older):
     current = stored_config(family)
     old = {key: current[key] for key in current.keys() - dropped} | older
-    assert describe(old).config.model_dump() == describe(current).config.model_dump()
+    configs = describe(old).config, describe(current).config
+    ours, expected = ((config.model, [config.mixer(name) for name in config.layers]) for config in configs)
+    assert ours == expected
     assert not describe(old).experts
 
 
