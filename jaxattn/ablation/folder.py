@@ -78,17 +78,13 @@ class AblationFolder:
 
     def places(self) -> dict[str, Path]:
         """Where each wanted run that has been started now is: under its name, under another, or aside."""
-        found = {}
-        spare: dict[str, list[Path]] = {}
-        for path in self._stored():
-            stored = _stored_identity(path)
-            if path.parent == self.path and stored and stored == self._wanted.get(path.name):
-                found[path.name] = path
-            else:
-                spare.setdefault(json.dumps(stored, sort_keys=True), []).append(path)
+        spare = {path: _stored_identity(path) for path in self._stored()}
+        found = {name: path for name, wanted in self._wanted.items() if spare.get(path := self.path / name) == wanted}
+        spare = {path: stored for path, stored in spare.items() if path not in found.values()}
         for name, wanted in self._wanted.items():
-            if name not in found and (same := spare.get(json.dumps(wanted, sort_keys=True))):
-                found[name] = same.pop()
+            if name not in found and (same := next((path for path in spare if spare[path] == wanted), None)):
+                found[name] = same
+                del spare[same]
         return found
 
     def arrange(self) -> None:

@@ -1,0 +1,95 @@
+"""A small corpus, and a stand-in for the trainer, so that the protocol is tested without compiling anything."""
+
+import functools
+import json
+import math
+import random
+
+import pytest
+
+from jaxattn import presets
+from jaxattn.ablation.config import read_ablation
+from jaxattn.ablation.run import Ablation
+from jaxattn.model import Model
+from jaxattn.training.trainer import Diverged
+
+TINY = (
+    "model={width: 16, depth: 1, heads: 2, kv_heads: 1, head_dim: 8, mlp_width: 64, window: 8, top_k: 8}",
+    "train={length: 32, batch: 2, flops: 2.0e+7, learning_rate: 0.01, evaluations: 2, eval_tokens: 256}",
+)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Overrides for a model of one layer, on forty documents of words."""
+    folder, chance = tmp_path_factory.mktemp("text"), random.Random(0)
+    for number in range(40):
+        words = chance.choices(["the", "cat", "sat", "on", "a", "mat"], k=chance.randrange(20, 200))
+        (folder / f"{number}.txt").write_text(" ".join(words))
+    return [*TINY, f"data.source={folder}", f"data.cache_dir={tmp_path_factory.mktemp('cache')}"]
+
+
+class Pretender:
+    """Takes the place of `Trainer`, and writes a run folder with scores that a test chooses."""
+
+    def __init__(self):
+        self.trained = []
+        self.before = lambda name, config: None
+
+    @staticmethod
+    def scores(config):
+        """Validation and test. The best rate is 0.01, and a seed moves every arm alike."""
+        bits = 3 + abs(math.log10(config.train.learning_rate) + 2) + config.train.seed / 10
+        return bits, bits + 0.1 * (config.architecture != "full")
+
+    def __call__(self, config, corpus, out):
+        return type("Trainer", (), {"run": staticmethod(functools.partial(self._run, config, corpus, out))})
+
+    def _run(self, config, corpus, out, on_step):
+        self.trained.append(out.name)
+        record = {"format_version": 1, "data": corpus.digests, "devices": "1 x abacus", "versions": {"jax": "0.0"}}
+        record["backends"] = [{"mixer": "any", "op": "attention", "backend": "beads", "reason": "at hand"}]
+        (out / "config.yaml").write_text(presets.to_yaml(config.model_dump()))
+        (out / "run.json").write_text(json.dumps(record))
+        self.before(out.name, config)
+        if config.train.learning_rate >= 1:
+            raise Diverged("the loss is not finite")
+        (validation, test), metric = self.scores(config), corpus.metric
+        flops = config.train.flops or 1e7
+        lines = [
+            {"step": step, "flops": flops * step / 2, "seconds": step / 10}
+            | {"validation_loss": validation + 2 - step, f"validation_{metric}": validation + 2 - step}
+            for step in (1, 2)
+        ]
+        (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        result = {"seed": config.train.seed, "learning_rate": config.train.learning_rate, "steps": 2, "tokens": 128}
+        result |= {"parameters": 1000 * config.model.width, "flops": flops, "seconds": 0.2, "tokens_per_second": 640}
+        (out / ".result").write_text(json.dumps(result | {metric: test, f"validation_{metric}": validation}))
+        (out / ".result").rename(out / "result.json")
+
+
+@pytest.fixture(scope="session")
+def models():
+    return {}
+
+
+@pytest.fixture
+def pretender(monkeypatch, models):
+    """Also leaves out the report and the tracing of layers, which take most of the remaining time."""
+    abstract = Model.abstract
+
+    def traced_once(config):
+        key = repr((config.model, config.mixers, config.pattern))
+        return models.get(key) or models.setdefault(key, abstract(config))
+
+    monkeypatch.setattr(Model, "abstract", traced_once)
+    monkeypatch.setattr("jaxattn.ablation.plan.backend_choices", lambda config, model: [])
+    monkeypatch.setattr("jaxattn.ablation.run.render_report", lambda *_: "")
+    monkeypatch.setattr("jaxattn.ablation.run.Trainer", pretender := Pretender())
+    return pretender
+
+
+@pytest.fixture
+def ablation(tiny, tmp_path, pretender):
+    """Makes an ablation of `full` and `window` in one folder, with more overrides."""
+    return lambda *overrides: Ablation(read_ablation("default", [*tiny, "arms=full,window", *overrides]), tmp_path / "out")

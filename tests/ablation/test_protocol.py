@@ -1,0 +1,152 @@
+"""Sweeps, seeds and failures, with a stand-in for the trainer."""
+
+import csv
+import json
+
+import jax
+import pytest
+
+from jaxattn.ablation import summary
+from jaxattn.ablation.config import read_ablation
+from jaxattn.ablation.plan import plan_arms
+from jaxattn.ablation.preview import preview
+from jaxattn.errors import InputError
+
+
+def ranking(results):
+    return {arm["name"]: arm for arm in results["comparisons"][0]["ranking"]}
+
+
+def test_a_sweep_chooses_each_arms_rate_then_trains_fresh_seeds(ablation, pretender):
+    def scores(config):
+        """The test text would choose the other rate."""
+        chosen = config.train.learning_rate == {"full": 0.01, "window": 0.1}[config.architecture]
+        return (1, 5 + config.train.seed) if chosen else (2, 0)
+
+    pretender.scores = scores
+    results = ablation("learning_rates=0.001,0.01,0.1", "seeds=2").run()
+    assert pretender.trained == [
+        *("full_lr-0.001", "full", "full_lr-0.1", "window_lr-0.001", "window", "window_lr-0.1"),
+        *("full_seed-1", "window_lr-0.1_seed-1", "full_seed-2", "window_lr-0.1_seed-2"),
+    ]
+    found = [(arm["learning_rate"], arm["rate_on_edge"], arm["seeds"], arm["mean"]) for arm in ranking(results).values()]
+    assert found == [(0.01, False, [1, 2], 6.5), (0.1, True, [1, 2], 6.5)]
+    assert summary.problems(results) == ["The best rate for window is on the sweep's edge; add a higher one."]
+    assert summary.verdict(results["comparisons"][0]) == "full scores best, but is tied with window."
+
+
+def test_an_arm_with_one_rate_stays_paired_with_those_that_sweep(tiny, tmp_path, pretender):
+    (tmp_path / "a.yaml").write_text("arms: {full: , window: {learning_rates: [0.01, 0.1]}}\nseeds: 2")
+    (arms,) = plan_arms(read_ablation(str(tmp_path / "a.yaml"), tiny))
+    assert [(len(arm.sweep), list(arm.seeds)) for arm in arms] == [(0, [1, 2]), (2, [1, 2])]
+
+
+def test_a_task_is_ranked_by_accuracy(ablation, pretender):
+    pretender.scores = lambda config: (config.train.learning_rate, 0.9 if config.architecture == "window" else 0.2)
+    results = ablation("data.source=mqar", "data.task={pairs: 4, vocab_size: 256}", "learning_rates=0.01,0.1").run()
+    header, rows = summary.ranking(results["comparisons"][0])
+    assert [row[:3] for row in (header, *rows)] == [
+        ["arm", "accuracy %", "rate"],
+        ["window", "90.0", "0.1 (edge)"],
+        ["full", "20.0", "0.1 (edge)"],
+    ]
+    assert not any("bits_per_byte" in run for run in results["runs"])
+
+
+def test_the_table_has_intervals_gaps_and_ties(ablation):
+    results = ablation("arms=window,full,linear", "seeds=3").run()
+    header, rows = summary.ranking(results["comparisons"][0])
+    assert [row[:4] for row in (header, *rows)] == [
+        ["arm", "bits/byte", "gap to 1", "tied with"],
+        ["1. full", "3.100 ± 0.248", "", ""],
+        ["2. window", "3.200 ± 0.248", "+0.100 ± 0.000", "3"],
+        ["3. linear", "3.200 ± 0.248", "+0.100 ± 0.000", "2"],
+    ]
+    assert summary.verdict(results["comparisons"][0]) == "full is ahead of every other arm."
+
+
+def test_a_rate_that_diverges_is_no_failure_and_is_not_tried_again(ablation, pretender):
+    results = ablation("learning_rates=0.001,0.01,1").run()
+    assert [run["folder"] for run in results["failed"]] == ["full_lr-1", "window_lr-1"]
+    assert not summary.problems(results) and not summary.failures(results)
+    assert ranking(results)["full"]["sweep"][-1] == {"learning_rate": 1, "validation": None}
+    pretender.trained.clear()
+    assert ablation("learning_rates=0.001,0.01,1").run() == results and not pretender.trained
+
+
+@pytest.mark.parametrize("rates", ["1", "1,2"])
+def test_when_every_arm_diverges_the_results_say_so(ablation, rates):
+    results = ablation(f"learning_rates={rates}").run()
+    assert summary.verdict(results["comparisons"][0]) == "No arm finished."
+    assert "full (rate 1, seed 0) diverged: the loss is not finite" in summary.problems(results)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), MemoryError(), InputError("too little memory")],
+)
+def test_an_arm_out_of_memory_is_reported_and_tried_again_next_time(ablation, pretender, error):
+    def before(name, config):
+        if name.startswith("full"):
+            raise error
+
+    pretender.before = before
+    results = ablation("seeds=2").run()
+    assert pretender.trained == ["full", "window", "window_seed-1"] and list(ranking(results)) == ["window"]
+    assert summary.failures(results) and all("memory" in line for line in summary.problems(results))
+    pretender.before = lambda name, config: None
+    assert list(ranking(ablation("seeds=2").run())) == ["full", "window"]
+
+
+def test_any_other_error_stops_the_ablation(ablation, pretender):
+    def before(name, config):
+        raise jax.errors.JaxRuntimeError("INTERNAL: a fault")
+
+    pretender.before = before
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        ablation().run()
+
+
+def test_a_sweep_on_the_test_text_gets_a_warning(ablation, tmp_path):
+    (tmp_path / "held-out.txt").write_text("a cat on the mat " * 20)
+    overrides = f"data.validation={tmp_path / 'held-out.txt'}", "learning_rates=0.01,0.1"
+    assert ["chosen on the test text" in text for text in ablation(*overrides).warnings] == [True]
+    assert not ablation(overrides[0]).warnings and not ablation(overrides[1]).warnings
+
+
+def test_a_window_that_hardly_matters_gets_a_warning(ablation):
+    results = ablation("model.window=31").run()
+    assert results["warnings"][0].startswith("window: only 3% of tokens have more context than window=31")
+    assert ranking(results)["window"]["spans"][0]["share_beyond"] == pytest.approx(0.03, abs=0.005)
+
+
+def test_the_csv_has_a_row_for_each_run_of_each_comparison(ablation, tmp_path):
+    results = ablation("grid.train.flops=1e7,2e7", "learning_rates=0.01,1").run()
+    assert json.loads((tmp_path / "out/results.json").read_text()) == results
+    with (tmp_path / "out/results.csv").open() as file:
+        rows = {row["folder"]: row for row in csv.DictReader(file)}
+    assert len(rows) == 12
+    row = rows["window_flops-2e+07_seed-1"]
+    assert (row["name"], row["stage"], float(row["train.flops"])) == ("window", "final", 2e7)
+    assert float(row["bits_per_byte"]) == pytest.approx(3.2)
+    assert rows["full_flops-1e+07_lr-1"]["error"].startswith("diverged")
+
+
+def test_a_preview_lists_the_runs_and_writes_nothing(ablation, tmp_path):
+    def shown(*overrides):
+        planned = ablation("arms=full", *overrides)
+        (header, rows), total = preview(planned.arms, planned.folder)
+        return [dict(zip(header, row, strict=True)) for row in rows], total, planned.arms[0]
+
+    rows, total, arm = shown("learning_rates=0.01,0.1", "seeds=2", "train.steps=1000", "train.flops=null")
+    assert [(row["rate"], row["seed"]) for row in rows] == [("0.01", "0"), ("0.1", "0"), ("best", "1"), ("best", "2")]
+    flops = sum(arm.plan.token_flops(step).sum() for step in range(1000))
+    assert float(rows[0]["FLOPs"]) == pytest.approx(flops, rel=0.01)
+    assert float(rows[0]["passes"]) == pytest.approx(64_000 / len(arm.corpus.train.tokens), rel=0.01)
+    assert total.startswith("4 of 4 runs") and not (tmp_path / "out").exists()
+
+    ablation().run()
+    rows, total, _ = shown("seeds=2")
+    assert [row["state"] for row in rows] == ["done", "to do"] and total == "1 of 2 runs to do, 2.00e+07 FLOPs in all."
+    assert shown("train.beta2=0.9")[0][0]["state"] == "redo: train.beta2 changed"
+    assert not (tmp_path / "out/superseded").exists()
