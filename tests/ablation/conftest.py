@@ -92,4 +92,6 @@ def pretender(monkeypatch, models):
 @pytest.fixture
 def ablation(tiny, tmp_path, pretender):
     """Makes an ablation of `full` and `window` in one folder, with more overrides."""
-    return lambda *overrides: Ablation(read_ablation("default", [*tiny, "arms=full,window", *overrides]), tmp_path / "out")
+    return lambda *overrides: Ablation(
+        read_ablation("default", [*tiny, "arms=full,window", *overrides]), tmp_path / "out"
+    )

@@ -19,7 +19,11 @@ def test_arms_share_their_attention_style_unless_faithful():
     assert styles(arms_of("size=25m")) == {("none", False, 10_000, 1, 2)}
     assert styles(arms_of("size=25m", "model.qk_norm=rms")) == {("rms", False, 10_000, 1, 2)}
     faithful = styles(arms_of("size=25m", "faithful=true"))
-    assert {("zero-centred", True, 10_000, 0.25, 2), ("zero-centred", False, 1e6, 1, 2), ("none", False, 10_000, 1, 1)} < faithful
+    assert {
+        ("zero-centred", True, 10_000, 0.25, 2),
+        ("zero-centred", False, 1e6, 1, 2),
+        ("none", False, 10_000, 1, 1),
+    } < faithful
 
 
 def test_a_list_chooses_arms_and_a_mapping_adds_to_them():
@@ -61,9 +65,11 @@ def test_budgets_and_sizes_make_comparisons_of_their_own():
 
 def test_one_value_on_the_command_line_ends_the_files_search(tmp_path):
     path = tmp_path / "a.yaml"
-    path.write_text("arms: [window]\nlearning_rates: [1e-2, 1e-3]\ngrid: {model.window: [4, 8], train: {flops: [1, 2]}}")
+    path.write_text(
+        "arms: [window]\nlearning_rates: [1e-2, 1e-3]\ngrid: {model.window: [4, 8], train: {flops: [1, 2]}}"
+    )
     assert [arm.learning_rates for arm in arms_of("train.steps=5", config=path).values()] == [[1e-3, 1e-2]] * 2
-    assert list(arms_of("train.steps=5", "grid.model.window=2,3", config=path))[0] == "window (window=2)"
+    assert list(arms_of("train.steps=5", "grid.model.window=2", config=path)) == ["window (window=2)"]
     for overrides in (["train.steps=5", "model.window=6"], ["grid=null", "model.window=6"]):
         (arm,) = arms_of(*overrides, "train.learning_rate=0.5", config=path).values()
         assert (arm.name, arm.config.spans, arm.learning_rates) == ("window", [("window", 6)], [0.5])

@@ -29,7 +29,9 @@ def test_a_sweep_chooses_each_arms_rate_then_trains_fresh_seeds(ablation, preten
         *("full_lr-0.001", "full", "full_lr-0.1", "window_lr-0.001", "window", "window_lr-0.1"),
         *("full_seed-1", "window_lr-0.1_seed-1", "full_seed-2", "window_lr-0.1_seed-2"),
     ]
-    found = [(arm["learning_rate"], arm["rate_on_edge"], arm["seeds"], arm["mean"]) for arm in ranking(results).values()]
+    found = [
+        (arm["learning_rate"], arm["rate_on_edge"], arm["seeds"], arm["mean"]) for arm in ranking(results).values()
+    ]
     assert found == [(0.01, False, [1, 2], 6.5), (0.1, True, [1, 2], 6.5)]
     assert summary.problems(results) == ["The best rate for window is on the sweep's edge; add a higher one."]
     assert summary.verdict(results["comparisons"][0]) == "full scores best, but is tied with window."

@@ -27,7 +27,9 @@ def test_ties_agree_with_a_paired_t_test(seed):
     a, b = np.random.default_rng(seed).normal([[0], [2]], size=(2, 4))
     first, second = ranked(a=a, b=b)
     test = stats.ttest_rel(*((b, a) if first.name == "a" else (a, b)))
-    assert (second.gap - second.gap_interval, second.gap + second.gap_interval) == pytest.approx(test.confidence_interval())
+    assert (second.gap - second.gap_interval, second.gap + second.gap_interval) == pytest.approx(
+        test.confidence_interval()
+    )
     assert bool(first.ties) == bool(second.ties) == (test.pvalue > 0.05)
 
 
