@@ -20,7 +20,7 @@ def differences(configs: dict[str, RunConfig]) -> dict[str, list[str]]:
             telling = own.model_dump(exclude_defaults=True).keys() - sizes[name].keys() | set((own.span or ())[:1])
             listed = [
                 f"{key}={value}"
-                for key, value in own.model_dump(exclude={"kind"}).items()
+                for key, value in sorted(own.model_dump(exclude={"kind"}).items())
                 if key in telling or _varies(key, mixers)
             ]
             lines.append(", ".join([f"{layers} x {own.kind}", *listed]))

@@ -44,7 +44,7 @@ def mixer_sources(config: RunConfig) -> dict[str, str]:
     """For each kind of mixer in use, a digest of the files that define its class and its bases."""
     found = {}
     for kind in sorted({config.mixer(name).kind for name in config.pattern}):
-        files = (inspect.getsourcefile(base) for base in MIXERS[kind].__mro__ if issubclass(base, Mixer))
+        files = (inspect.getsourcefile(base) for base in MIXERS[kind].__mro__ if base not in Mixer.__mro__[1:])
         found[kind] = hashlib.sha256(b"".join(Path(file).read_bytes() for file in files if file)).hexdigest()
     return found
 

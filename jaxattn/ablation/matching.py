@@ -1,4 +1,4 @@
-"""Gives every arm the first arm's parameter count, by the width of its MLPs."""
+"""Gives every arm the first arm's parameter count, by the width of its MLPs, or if it has none, by its depth."""
 
 from jaxattn.ablation.config import Arm
 from jaxattn.cost import parameters
@@ -14,9 +14,20 @@ def with_equal_parameters(arms: list[Arm]) -> list[Arm]:
     return [arms[0], *(arm._replace(config=_matched(arm.name, arm.config, target)) for arm in arms[1:])]
 
 
+def mismatch(model: Model, first: Model) -> list[str]:
+    """A warning, if whole layers couldn't bring a model close enough to the first arm's."""
+    excess = parameters(model) / parameters(first) - 1
+    text = f"it has no MLP to adjust, and the nearest depth gives {excess:+.1%} parameters over the first arm"
+    return [text] if abs(excess) > _TOLERANCE else []
+
+
 def _matched(name: str, config: RunConfig, target: int) -> RunConfig:
     model, size = Model.abstract(config), config.model
     per_unit = sum(weight.size for path, weight in model.weights().items() if ".mlp." in path) / size.mlp_width
+    if not per_unit:
+        per_layer = sum(weight.size for path, weight in model.weights().items() if "blocks." in path) / size.depth
+        depth = max(size.depth + round((target - parameters(model)) / per_layer), len(config.pattern))
+        return config.replace(model=size.replace(depth=depth))
     exact = size.mlp_width + (target - parameters(model)) / per_unit
     # Round widths run faster.
     for width in (exact, *(round(exact / unit) * unit for unit in (64, 16, 4, 1))):

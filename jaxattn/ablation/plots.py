@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart under colour blindness; markers tell the lines apart without them.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vPX*<>"
 _WIDTH = 4.4  # inches: two fit side by side, and one is legible on a phone
 _SETTINGS: dict[Any, Any] = {
@@ -40,7 +40,7 @@ class Series(NamedTuple):
 
 def styles(names: Sequence[str]) -> dict[str, Style]:
     """An arm looks the same in every picture."""
-    pairs = zip(names, itertools.cycle(COLOURS), itertools.cycle(_MARKERS))
+    pairs = zip(names, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     return {name: {"color": colour, "marker": marker} for name, colour, marker in pairs}
 
 

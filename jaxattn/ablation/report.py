@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxattn import presets
 from jaxattn.ablation import grid, plots, summary
+from jaxattn.ablation.plan import PlannedArm
 from jaxattn.ablation.plots import Series
 from jaxattn.ablation.results import Entry, Results
 from jaxattn.units import binary_bytes, count
@@ -15,6 +16,8 @@ Looks = dict[str, plots.Style]
 
 # The keys of a setting that say how large the model is.
 _OF_SIZE = ("size", "model.")
+_LONGEST_DRAWN = 4096
+_MIXER_COLOURS = ("#004488", "#994455", "#666666")  # dark enough for white letters, and apart from the arms' own
 
 
 class Picture(NamedTuple):
@@ -22,14 +25,14 @@ class Picture(NamedTuple):
     address: str
 
 
-def render_report(results: Results) -> str:
+def render_report(results: Results, planned: list[list[PlannedArm]]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxattn.ablation", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     comparisons = results["comparisons"]
     looks = plots.styles(list(dict.fromkeys(arm["name"] for each in comparisons for arm in each["ranking"])))
     return environment.get_template("report.html.jinja").render(
-        sections=[_section(results, index, looks) for index in range(len(comparisons))],
+        sections=[_section(results, index, arms, looks) for index, arms in enumerate(planned)],
         overview=_overview([each for each in comparisons if each["ranking"]], looks),
         notes=summary.notes(results),
         problems=summary.problems(results),
@@ -39,11 +42,12 @@ def render_report(results: Results) -> str:
     )
 
 
-def _section(results: Results, index: int, looks: Looks) -> dict[str, Any]:
+def _section(results: Results, index: int, planned: list[PlannedArm], looks: Looks) -> dict[str, Any]:
     comparison = results["comparisons"][index]
     finals = [run for run in results["runs"] if (run["comparison"], run["stage"]) == (index, "final")]
     arms = [arm | {"runs": [run for run in finals if run["name"] == arm["name"]]} for arm in comparison["ranking"]]
     for arm in arms:
+        arm |= _architecture(next(each for each in planned if each.name == arm["name"]), arm["differences"])
         arm["backends"] = {repr(choice): choice for run in arm["runs"] for choice in run["backends"]}.values()
     return {
         "label": grid.label(comparison["setting"]),
@@ -52,9 +56,25 @@ def _section(results: Results, index: int, looks: Looks) -> dict[str, Any]:
         "table": summary.ranking(comparison),
         "metric": comparison["metric"],
         "arms": arms,
-        "gaps": _gaps(arms, comparison["metric"], looks),
+        "choices": _gaps(arms, comparison["metric"], looks) + _sweeps(arms, comparison["metric"], looks),
         "training": _training(arms, comparison["metric"], looks) if arms else [],
         "serving": _serving(arms, comparison["metric"], looks, results["serving_length"]) if arms else [],
+    }
+
+
+def _architecture(arm: PlannedArm, differences: list[str]) -> dict[str, Any]:
+    """A colour, a letter and a picture for each mixer, and those of each layer. `differences` begins with the mixers'."""
+    layers, length = arm.config.layers, min(arm.config.train.length, _LONGEST_DRAWN)
+    mixers = {}
+    for index, (name, text) in enumerate(zip(dict.fromkeys(layers), differences, strict=False)):
+        colour = _MIXER_COLOURS[index % len(_MIXER_COLOURS)]
+        picture = plots.mask(arm.model.mixers[layers.index(name)].reads(length), colour)
+        mixers[name] = {"letter": chr(ord("A") + index), "colour": colour, "text": text, "picture": picture}
+    return {
+        "mixers": mixers.values(),
+        "layers": [mixers[name] for name in layers],
+        "other_differences": differences[len(mixers) :],
+        "drawn_length": length,
     }
 
 
@@ -76,6 +96,18 @@ def _gaps(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:
         (arm["name"], scale * arm["gap"], scale * (arm["gap_interval"] or 0)) for arm in arms if arm["gap"] is not None
     ]
     return [Picture("Each arm's gap to the first, with its 95% interval", plots.gaps(rows, looks, f"Gap in {name}"))]
+
+
+def _sweeps(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:
+    (name, scale), series = _axis(metric), []
+    for arm in arms:
+        if tried := [run for run in arm["sweep"] if run["validation"] is not None]:
+            rates, scores = [run["learning_rate"] for run in tried], [scale * run["validation"] for run in tried]
+            series.append(Series(arm["name"], rates, scores))
+    if not series:
+        return []
+    picture = plots.lines(series, looks, "Learning rate", f"Validation {name}", log_x="{:.2g}".format)
+    return [Picture("The sweep of learning rates, without those that diverged", picture)]
 
 
 def _training(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:

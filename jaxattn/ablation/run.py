@@ -14,6 +14,7 @@ import jax
 from jaxattn.ablation import results
 from jaxattn.ablation.config import AblationConfig
 from jaxattn.ablation.folder import AblationFolder
+from jaxattn.ablation.matching import mismatch
 from jaxattn.ablation.plan import PlannedArm, Run, plan_arms
 from jaxattn.ablation.report import render_report
 from jaxattn.ablation.sweep import runs_so_far
@@ -40,7 +41,10 @@ class Ablation:
         self.arms = [arm for arms in self.comparisons for arm in arms]
         self.folder = AblationFolder(out, {run.folder: run.identity for arm in self.arms for run in arm.possible_runs})
         self.warnings = [
-            f"{arm.label}: {text}" for arm in self.arms for text in span_warnings(arm.config, arm.plan.rows)
+            f"{arm.label}: {text}"
+            for arms in self.comparisons
+            for arm in arms
+            for text in span_warnings(arm.config, arm.plan.rows) + mismatch(arm.model, arms[0].model)
         ]
         digests = [arm.corpus.digests for arm in self.arms if arm.sweep]
         if any(each["validation"] == each["test"] for each in digests):
@@ -59,7 +63,8 @@ class Ablation:
                 time.sleep(1)
         outcomes = {run: outcome for run in self._runs() if (outcome := self._outcome(run))}
         found = results.gather(self.protocol, self.comparisons, outcomes, self.folder.path, self.warnings)
-        self.folder.write([json.dumps(found, indent=2) + "\n", results.as_csv(found), render_report(found)])
+        report = render_report(found, self.comparisons)
+        self.folder.write([json.dumps(found, indent=2) + "\n", results.as_csv(found), report])
         return found
 
     def _runs(self) -> list[Run]:

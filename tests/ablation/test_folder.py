@@ -56,12 +56,14 @@ def test_changed_text_redoes_runs_but_moved_text_does_not(ablation, pretender, t
 
 def test_a_change_to_a_mixers_source_or_its_bases_redoes_its_runs_alone(pretender, tiny, tmp_path, monkeypatch):
 
-    (tmp_path / "my_base.py").write_text("from jaxattn.layers.attention import Attention\nclass Base(Attention): ...\n")
-    (tmp_path / "my_mixer.py").write_text("from my_base import Base\nclass Mine(Base):\n    kind = 'mine'\n")
+    (tmp_path / "my_base.py").write_text("class Base: ...\n")
+    (tmp_path / "my_mixer.py").write_text(
+        "import my_base, jaxattn.layers.attention as a\nclass Mine(my_base.Base, a.Attention):\n    kind = 'mine'\n"
+    )
     (tmp_path / "a.yaml").write_text("arms: {full: , mine: {mixers: {m: {kind: mine}}, pattern: [m]}}")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(MIXERS, "mine", None)  # so that it is taken out afterwards
     importlib.import_module("my_mixer")
+    monkeypatch.setitem(MIXERS, "mine", MIXERS.pop("mine"))  # so that it is taken out afterwards
 
     def ablation():
         return Ablation(read_ablation(str(tmp_path / "a.yaml"), tiny), tmp_path / "out")

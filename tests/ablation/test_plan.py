@@ -8,6 +8,7 @@ from jaxattn.ablation.plan import plan_arms
 from jaxattn.cli import main
 from jaxattn.cost import parameters
 from jaxattn.errors import InputError
+from jaxattn.model import Model
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +28,15 @@ def test_arms_have_equal_parameters_by_their_mlps_alone(default):
     assert max(counts) <= 1.02 * min(counts)
     assert len({arm.config.model.mlp_width for arm in default}) > 1
     assert len({arm.config.model.replace(mlp_width=1) for arm in default}) == 1
+
+
+def test_an_arm_without_mlps_is_matched_by_depth_and_flagged_if_that_misses(ablation):
+    planned = ablation("arms=full,mamba2", "faithful=true", "model.depth=2")
+    full, mamba = planned.arms
+    each = parameters(mamba.model) - parameters(Model.abstract(mamba.config.replace(model=full.config.model)))
+    each /= mamba.config.model.depth - 2
+    assert 0.02 * parameters(full.model) < abs(parameters(mamba.model) - parameters(full.model)) <= each / 2
+    assert [text.startswith("mamba2: ") and "no MLP" in text for text in planned.warnings] == [True]
 
 
 def test_arms_spend_equal_flops_in_their_own_number_of_steps(default):
@@ -50,7 +60,7 @@ def test_what_still_differs_is_listed(default):
     assert listed["local-global"] == ["5 x window, window=32", "1 x attention", "mlp_width=160"]
     (comparison,) = read_ablation("default", ["arms=full,deltanet-hybrid", "faithful=true"]).comparisons
     listed = differences({arm.name: arm.config for arm in comparison.arms})
-    assert listed["full"] == ["6 x attention, qk_norm=none, output_gate=False, rope_fraction=1.0"]
+    assert listed["full"] == ["6 x attention, output_gate=False, qk_norm=none, rope_fraction=1.0"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,5 @@
+# Nine architectures, each with three rates and then three seeds. Give it your text, and the largest size you can afford.
+arms: [full, window, local-global, linear, mamba2, gated-deltanet, deltanet-hybrid, kimi-linear, dsa]
+size: cpu
+learning_rates: [1.0e-3, 3.0e-3, 1.0e-2]
+seeds: 3
