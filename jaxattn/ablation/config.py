@@ -12,11 +12,11 @@ from jaxattn.ablation import grid
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.mixer import MIXERS
 from jaxattn.schema import Section
-from jaxattn.training.config import RunConfig
+from jaxattn.training.config import BUDGETS, RunConfig
 
 _MIXING = ("architecture", "pattern", "mixers")
 _NOT_IN_A_GRID = {"train.seed": "seeds", "train.learning_rate": "learning_rates", "architecture": "arms"}
-_BUDGETS = {"train.steps", "train.flops", "train.tokens", "train.seconds"}
+_BUDGETS = {f"train.{key}" for key in BUDGETS}
 
 Rates = Annotated[
     list[PositiveFloat], BeforeValidator(grid.as_list), Field(min_length=1), AfterValidator(lambda x: sorted(set(x)))
@@ -166,6 +166,8 @@ def _variants(name: str, protocol: Protocol, shared: presets.Tree, axes: grid.Gr
         axes = {key: values for key, values in axes.items() if key in inherited or not key.startswith("model.")}
     for point in grid.points(axes | own_axes):
         config = config_at(point)
+        if config.train.continue_from:
+            raise InputError("train.continue_from can't be set in an ablation, whose arms all start from scratch")
         varied = grid.label(grid.as_validated(point, config.model_dump()))
         rates = settings.learning_rates or protocol.learning_rates or [config.train.learning_rate]
         yield point, Arm(f"{name} ({varied})" if varied else name, config, rates)

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import inspect
 import itertools
-import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,9 @@ from jaxattn.ablation.grid import dotted
 from jaxattn.errors import InputError, RunError
 from jaxattn.layers.mixer import MIXERS, Mixer
 from jaxattn.training.config import RunConfig
-from jaxattn.training.folder import _FREE_TO_CHANGE, RunFolder, write_json, write_whole
-from jaxattn.training.metrics import read_metrics
+from jaxattn.training.files import read_json, write_json, write_whole
+from jaxattn.training.folder import _FREE_TO_CHANGE, RunFolder
+from jaxattn.training.metrics import metrics_until
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,10 @@ class AblationFolder:
     def __init__(self, path: Path, wanted: dict[str, Identity]) -> None:
         self.path, self._wanted = path, wanted
         self._outcomes: dict[str, dict[str, Any]] = {}
+        if path.parts[:1] == ("gs:",):
+            raise InputError(
+                "an ablation needs file locks, which a bucket lacks; choose a local or shared disk for --out"
+            )
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file; choose a folder for --out")
         for name in OUTPUTS:
@@ -150,9 +154,10 @@ class AblationFolder:
 
 def outcome_in(path: Path) -> dict[str, Any] | None:
     """A finished run's result, or its `error` if it diverged."""
-    if result := RunFolder(path).result():
-        return result | {"validation_loss": read_metrics(path)[-1]["validation_loss"]}
-    return json.loads((path / _DIVERGED).read_bytes()) if (path / _DIVERGED).exists() else None
+    run = RunFolder(path)
+    if run.exists and (result := run.result()):
+        return result | {"validation_loss": metrics_until(path, result["steps"])[-1]["validation_loss"]}
+    return read_json(path / _DIVERGED) if (path / _DIVERGED).exists() else None
 
 
 def _stored_identity(path: Path) -> Identity | None:
@@ -162,6 +167,6 @@ def _stored_identity(path: Path) -> Identity | None:
         return None
     data = run.record()["data"]
     try:
-        return identity(run.config(), data, json.loads((path / _SOURCES).read_bytes()))
+        return identity(run.config(), data, read_json(path / _SOURCES))
     except InputError:
         return None

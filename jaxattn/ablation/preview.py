@@ -26,9 +26,9 @@ def preview(arms: list[PlannedArm], folder: AblationFolder) -> tuple[Table, str]
         changes = folder.changes(run.folder)
         return f"redo: {' and '.join(changes)} changed" if changes else "to do"
 
-    rows, left, flops_left = [], 0, 0.0
+    rows, left, work_left = [], 0, 0.0
     for arm in arms:
-        sizes, flops = _sizes(arm)
+        sizes, work = _sizes(arm)
         rate = best_rate(arm, outcome)
         runs = [
             (f"{run.learning_rate:g}", run.seed, state(run)) for run in arm.sweep + (arm.finals(rate) if rate else [])
@@ -37,13 +37,18 @@ def preview(arms: list[PlannedArm], folder: AblationFolder) -> tuple[Table, str]
             runs += [("best", seed, "to do") for seed in arm.seeds]
         rows += [[arm.label, shown, str(seed), *sizes, status] for shown, seed, status in runs]
         unfinished = sum(status not in ("done", "diverged") for *_, status in runs)
-        left, flops_left = left + unfinished, flops_left + unfinished * flops
+        left, work_left = left + unfinished, work_left + unfinished * work
     header = ["arm", "rate", "seed", "parameters", "steps", "tokens", "FLOPs", "passes", "state"]
-    return (header, rows), f"{left} of {len(rows)} runs to do, {flops_left:.2e} FLOPs in all."
+    seconds = any(arm.config.train.seconds for arm in arms)
+    total = f"{work_left:,.0f} seconds of training" if seconds else f"{work_left:.2e} FLOPs"
+    return (header, rows), f"{left} of {len(rows)} runs to do, {total} in all."
 
 
 def _sizes(arm: PlannedArm) -> tuple[list[str], float]:
+    """A run's cells, and its FLOPs, or its seconds if those are the budget."""
     plan, train, weights = arm.plan, arm.config.train, f"{parameters(arm.model):,}"
+    if train.seconds:  # the rest depends on how fast a step turns out to be
+        return [weights, *"????"], train.seconds
     # From a sample of the steps, since going through every batch of a large run takes minutes.
     sample = [plan.token_flops(step) for step in range(0, plan.steps, -(-plan.steps // 64))]
     flops = train.flops or plan.steps * float(np.mean([each.sum() for each in sample]))

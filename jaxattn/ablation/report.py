@@ -63,7 +63,7 @@ def _section(results: Results, index: int, planned: list[PlannedArm], looks: Loo
 
 
 def _architecture(arm: PlannedArm, differences: list[str]) -> dict[str, Any]:
-    """A colour, a letter and a picture for each mixer, and those of each layer. `differences` begins with the mixers'."""
+    """A colour, a letter and a picture for each mixer, and for each layer. `differences` lists the mixers first."""
     layers, length = arm.config.layers, min(arm.config.train.length, _LONGEST_DRAWN)
     mixers = {}
     for index, (name, text) in enumerate(zip(dict.fromkeys(layers), differences, strict=False)):

@@ -100,7 +100,7 @@ def _comparison(arms: list[PlannedArm], runs: list[Entry], attempts: list[Entry]
         "setting": arms[0].setting,
         "data": config.data.source,
         "length": config.train.length,
-        "budget": config.train.model_dump(include={"flops", "steps", "tokens", "seconds"}, exclude_none=True),
+        "budget": dict([config.train.budget]),
         "metric": corpus.metric,
         "unigram_bits_per_byte": unigram_bits_per_byte(corpus.test) if corpus.metric == "bits_per_byte" else None,
         "ranking": [standing._asdict() | details(standing.name) for standing in standings],

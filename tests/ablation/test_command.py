@@ -73,6 +73,33 @@ def test_an_arm_that_diverges_is_reported_and_the_rest_go_on(tiny, tmp_path, cap
 
 
 @pytest.mark.slow
+def test_a_task_with_a_sweep_seeds_and_a_budget_of_tokens(tiny, tmp_path):
+    task = "data.source=mqar", "data.task={pairs: 4, vocab_size: 256}", "train.flops=null", "train.tokens=1000"
+    assert ablate(*tiny, *task, "arms=full", "learning_rates=1e-3,1e-2", "seeds=2", "--out", tmp_path) == 0
+    results = results_in(tmp_path)
+    assert [(run["stage"], run["seed"]) for run in results["runs"]] == [("final", 1), ("final", 2), *[("sweep", 0)] * 2]
+    assert all(run["tokens"] == pytest.approx(1000, rel=0.005) and run["accuracy"] < 0.5 for run in results["runs"])
+    assert "Accuracy against cache bytes" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_budget_of_seconds(tiny, tmp_path, capsys):
+    command = *tiny, "arms=full", "train.flops=null", "train.seconds=1", "--out", tmp_path
+    assert ablate(*command) == 0 and "seconds an arm (so not equal FLOPs)" in capsys.readouterr().out
+    (run,) = results_in(tmp_path)["runs"]
+    assert ablate(*command, "seeds=3", "--dry-run") == 0 and run["steps"] == len(read_metrics(tmp_path / "full"))
+    assert "2 of 3 runs to do, 2 seconds of training in all" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_arm_too_large_for_the_device_is_reported(tiny, tmp_path, capsys):
+    grid = "grid.model.width=100000000,16"
+    assert ablate(*tiny, "arms=full", "train.flops=null", "train.steps=2", grid, "--out", tmp_path) == 1
+    assert "full at width=100000000 (rate 0.01, seed 0) was refused: the run needs" in capsys.readouterr().out
+    assert [len(each["ranking"]) for each in results_in(tmp_path)["comparisons"]] == [0, 1]
+
+
+@pytest.mark.slow
 def test_two_processes_train_each_run_once(tiny, tmp_path):
     command = [sys.executable, "-m", "jaxattn", "ablate", *tiny, "arms=full", "seeds=4", "--out", tmp_path]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]

@@ -94,6 +94,7 @@ def test_an_arm_may_have_its_own_rates():
         ("learning_rates=0.1,fast", "can't be 'fast'"),
         ("learning_rates=[]", "learning_rates can't be"),
         ("learning_rates=[0]", "greater than 0"),
+        ("train.continue_from=runs/a", "start from scratch"),
         ("grid=3", "grid can't be '3'"),
         ("grid.model.window=[]", "list distinct values"),
         ("grid.model.window=[4, 4]", "list distinct values"),

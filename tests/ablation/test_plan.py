@@ -40,11 +40,7 @@ def test_an_arm_without_mlps_is_matched_by_depth_and_flagged_if_that_misses(abla
 
 
 def test_arms_spend_equal_flops_in_their_own_number_of_steps(default):
-    def flops(plan):
-        *whole, last = map(plan.token_flops, range(plan.steps))
-        return sum(map(np.sum, whole)) + last[: plan.last_tokens].sum()
-
-    spent = [flops(arm.plan) for arm in default]
+    spent = [sum(arm.plan.token_flops(step).sum() for step in range(arm.plan.steps)) for arm in default]
     assert spent == pytest.approx([1e11] * 6, rel=0.005)
     assert default[0].plan.steps < 0.9 * default[1].plan.steps
 
@@ -87,7 +83,7 @@ def test_a_shipped_ablation_compares_something(name):
 def test_a_shipped_ablation_can_be_planned(name, tiny, tmp_path, capsys):
     config = read_ablation(name).comparisons[0].arms[0].config
     # A public corpus is not at hand, so the standard library stands in for it.
-    here = ["data.source=python-stdlib", "data.tokenizer=bytes", "train.flops=1e15"] * (config.size == "125m")
+    here = ["data.source=python-stdlib"] * (config.size == "125m")
     with pytest.raises(SystemExit, match="0"):
         main(["ablate", name, "--dry-run", "--out", str(tmp_path / "out"), tiny[-1], *here])
     shown = capsys.readouterr()

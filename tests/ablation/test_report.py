@@ -1,0 +1,104 @@
+import base64
+import html.parser
+import io
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from matplotlib import image
+
+from jaxattn.ablation import plots
+from jaxattn.ablation.report import render_report
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+        self.images = {tag["alt"]: tag["src"] for name, tag in self.tags if name == "img"}
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append((name, dict(attributes)))
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def decoded(address):
+    return base64.b64decode(address.partition(",")[2])
+
+
+def words(address):
+    return [text.strip() for text in ElementTree.fromstring(decoded(address)).itertext()]
+
+
+def page_of(ablation):
+    return Page(render_report(ablation.run(), ablation.comparisons))
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The series of each plot, in place of its picture."""
+    calls = []
+
+    def lines(series, looks, x, y, **_):
+        calls.append({each.name: (list(each.x), list(each.y)) for each in series})
+        return str(len(calls) - 1)
+
+    monkeypatch.setattr(plots, "lines", lines)
+    monkeypatch.setattr(plots, "gaps", lambda *_: "")
+    return lambda page, caption: calls[int(page.images[caption])]
+
+
+def test_it_is_one_file_that_leads_with_the_answer_and_keeps_names_as_text(ablation, tiny, tmp_path):
+    folder = tmp_path / "<script>alert(1)<script> & co"
+    folder.symlink_to(tiny[2].partition("=")[2])
+    page = page_of(ablation(f"data.source={folder}", "learning_rates=0.01,0.1", "seeds=2"))
+    assert str(folder) in page.text and not {"script", "iframe"} & {name for name, _ in page.tags}
+    assert all(tag[key].startswith("data:") for _, tag in page.tags for key in ("src", "href") if key in tag)
+    assert "url(" not in page.text and "@import" not in page.text
+    order = [
+        *("full is ahead of every other arm", "3.150 ± 0.635", "on the sweep's edge", "Loss against FLOPs"),
+        *("Loss against time", "against cache bytes", "1 x window, window=8", "of tokens have more context than"),
+        *("1 x abacus", "jax 0.0", "attention on beads", "mlp_width: 64"),
+    ]
+    assert sorted(order, key=page.text.index) == order
+    assert {"full", "window", "Training FLOPs"} < set(words(page.images["Loss against FLOPs"]))
+
+
+def test_plots_show_the_means_over_seeds(ablation, drawn):
+    page = page_of(ablation("seeds=2", "serving_length=100"))
+    assert drawn(page, "Loss against FLOPs")["full"] == ([1e7, 2e7], pytest.approx([4.05, 3.05]))
+    assert drawn(page, "Loss against time")["full"][0] == [0.1, 0.2]
+    assert drawn(page, "Bits per byte against cache bytes") == {
+        "full": ([3200], [pytest.approx(3.05)]),
+        "window": ([256], [pytest.approx(3.15)]),
+    }
+
+
+def test_sizes_and_budgets_give_an_isoflop_plot_for_each_budget(ablation, drawn, pretender):
+    pretender.scores = lambda config: (1, config.train.flops / 1e7 + config.model.width / 100)
+    page = page_of(ablation("arms=full", "grid.train.flops=1e7,2e7", "grid.model.width=32,16"))
+    assert drawn(page, "IsoFLOP: quality against size, at flops=2e+07") == {"full": ([16e3, 32e3], [2.16, 2.32])}
+    assert drawn(page, "Quality against train.flops, at width=16") == {"full": ([1e7, 2e7], [1.16, 2.16])}
+
+
+def test_it_says_why_no_arm_finished(ablation):
+    page = page_of(ablation("learning_rates=1"))
+    assert "No arm finished" in page.text and "window (rate 1, seed 0) diverged" in page.text
+
+
+def test_a_plot_keeps_any_name_as_text():
+    names = ["_hidden", "$x^{$", "窓 <b>"]
+    picture = plots.lines([plots.Series(name, [0], [1]) for name in names], plots.styles(names), "x", "y", log_x=str)
+    assert set(names) < set(words(picture))
+
+
+def test_no_two_arms_look_alike():
+    assert len({tuple(look.values()) for look in plots.styles(list(map(str, range(70)))).values()}) == 70
+
+
+def test_a_mask_has_queries_down_and_averages_blocks():
+    ink = 1 - image.imread(io.BytesIO(decoded(plots.mask(np.tri(256), "black"))))[..., 0]
+    np.testing.assert_allclose(ink, np.tri(128) - np.eye(128) / 4, atol=0.01)
