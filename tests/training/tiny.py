@@ -64,10 +64,10 @@ class Tiny:
         return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=280):
     """What it wrote to standard output and standard error."""
     try:
-        output, errors = process.communicate(timeout=280)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == status, errors

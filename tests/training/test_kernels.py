@@ -1,0 +1,60 @@
+"""Whole training steps through the Hopper kernels."""
+
+import pytest
+
+from jaxattn.devices import Devices
+from jaxattn.training import preflight
+from jaxattn.training.config import read_run_config
+from jaxattn.training.metrics import read_metrics
+from jaxattn.training.step import Stepper
+from tests.h100 import h100_devices
+from tests.ops.harness import running
+
+SMALLEST = [
+    *("model.dtype=bfloat16", "model.width=64", "model.heads=1", "model.kv_heads=1", "model.head_dim=64"),
+    *("model.window=8", "train.length=64", "train.batch=1", "train.steps=3", "train.evaluations=1"),
+]
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
+        pytest.param("local-global", ["model.depth=6"], marks=pytest.mark.slow),
+        pytest.param("deltanet-hybrid", ["model.depth=4"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture, overrides):
+    monkeypatch.setattr(preflight, "check_hardware", lambda config: None)
+    for backend in ("mosaic_gpu", "xla"):
+        settings = *SMALLEST, *overrides, f"model.backend={backend}"
+        with running(backend):
+            trainer = tiny.trainer(tmp_path / backend, *settings, architecture=architecture, devices=1)
+            trainer.run()
+        assert {choice["backend"] for choice in trainer.backends} == {backend}
+
+    found, expected = (read_metrics(tmp_path / backend) for backend in ("mosaic_gpu", "xla"))
+    print(found, expected)
+    assert expected[-1]["loss"] < expected[0]["loss"] - 0.5
+    for name, tolerance in (("loss", 5e-3), ("gradient_norm", 2e-2)):
+        assert [line[name] for line in found] == pytest.approx([line[name] for line in expected], rel=tolerance)
+
+
+@pytest.mark.h100
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "cards"),
+    [
+        ("local-global", ["model.depth=6"], 1),
+        ("deltanet-hybrid", ["model.depth=4"], 1),
+        ("deltanet-hybrid", ["model.depth=4", "train.remat=true", "train.shard_weights=true"], 8),
+    ],
+)
+def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards):
+    """One turn of the pattern, at the width, length and batch of the 125M size."""
+    settings = ["size=125m", "model.vocab_size=256", "model.dtype=bfloat16", "model.backend=mosaic_gpu", *overrides]
+    step = Stepper(read_run_config(architecture, settings), Devices(h100_devices(cards))).compiled("train")
+    assert step.as_text().count('custom_call_target="mosaic_gpu') >= 12  # forward and backward, in every layer
+    print(step.memory_analysis(), step.as_text().count('custom_call_target="mosaic_gpu'))
+    assert step.memory_analysis().temp_size_in_bytes < 20 << 30

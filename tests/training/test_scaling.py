@@ -1,0 +1,160 @@
+"""More devices and more hosts give the run that one device gives."""
+
+import contextlib
+import math
+import os
+import re
+import signal
+import socket
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxattn import presets
+from jaxattn.devices import Devices
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.training.folder import RunFolder
+from jaxattn.training.metrics import read_metrics
+from jaxattn.training.step import Stepper
+from tests.training.tiny import STEPS, Crash, assert_same_run, crash_after, finish, saved_steps, wait_until
+
+SHARDED = "train.shard_weights=true"
+
+
+def assert_same_curve(folder, expected):
+    for name in ("tokens", "flops", "loss", "gradient_norm", "weight_norm", "validation_loss"):
+        found, wanted = ([line[name] for line in read_metrics(each) if name in line] for each in (folder, expected))
+        np.testing.assert_allclose(found, wanted, rtol=2e-4, err_msg=name)
+
+
+def test_a_run_moves_between_one_device_and_sharded_weights_on_two(tiny, unbroken, tmp_path):
+    with pytest.raises(Crash):
+        (sharded := tiny.trainer(tmp_path, SHARDED)).run(crash_after(3))
+    with pytest.raises(Crash):
+        tiny.trainer(tmp_path, devices=1).run(crash_after(5))
+    sharded.run()
+    assert_same_curve(tmp_path, unbroken)
+
+
+def test_weights_and_moments_start_sharded_with_the_same_values(tiny):
+    def start(*overrides):
+        config = tiny.config("model.vocab_size=256", *overrides, architecture="gated-deltanet")
+        return Stepper(config, Devices(jax.devices()[:2])).start(7)
+
+    state = start(SHARDED)
+    assert all(x.addressable_data(0).size * 2 == x.size for x in jax.tree.leaves(state) if x.ndim > 1)
+    chex.assert_trees_all_close(state, start(), rtol=1e-5)
+
+
+def test_the_step_gathers_weights_a_block_at_a_time_and_never_the_batch(tiny):
+    config = tiny.config("model.vocab_size=256", "train.length=23", SHARDED, "train.remat=true")
+    stepper = Stepper(config, Devices(jax.devices()[:2]))
+    program = stepper.compiled("train").as_text()
+    exchanged = re.findall(r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\(", program)
+    assert not [shape for shape, _ in exchanged if re.search(r"\b(23|46|92)\b", shape)]
+
+    # A block's matrices are gathered again for the backward pass, so they were not held since the forward one.
+    traced = stepper.lower("train").as_text()
+    matrices = [name for name, weight in stepper.model.weights().items() if weight.ndim > 1]
+    assert traced.count("stablehlo.reduce_scatter") == len(matrices)
+    assert traced.count("stablehlo.all_gather") == len(matrices) + sum("blocks." in name for name in matrices)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
+    """One model with a layer of each kind, since every layer's gradient is in the curve's norms."""
+    mixers = {}
+    for name in presets.preset_names("architecture"):
+        mixers |= {mixer["kind"]: mixer for mixer in presets.preset("architecture", name)["mixers"].values()}
+    assert mixers.keys() == {kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith("jaxattn.")}
+    (config := tmp_path / "all.yaml").write_text(presets.to_yaml({"mixers": mixers, "pattern": list(mixers)}))
+    settings = f"model.depth={len(mixers)}", "train.batch=8", "train.steps=4", "train.dense_fraction=0"
+
+    finish(tiny.start(tmp_path / "eight", *settings, SHARDED, architecture=str(config), devices=8), timeout=900)
+    tiny.trainer(tmp_path / "one", *settings, architecture=str(config), devices=1).run()
+    assert RunFolder(tmp_path / "eight").record()["devices"] == "8 x cpu"
+    assert_same_curve(tmp_path / "eight", tmp_path / "one")
+    weights = [jax.device_get(RunFolder(tmp_path / name).load_model()[0].weights()) for name in ("eight", "one")]
+    print(max((np.abs(weights[0][n] - weights[1][n]).max(), n) for n in weights[0]))
+    chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
+
+
+# The command, with the CPU's collectives kept on loopback, and a host's reads of training rows counted.
+ON_LOOPBACK = """
+import functools, sys
+from jax._src.lib import _jax
+from jaxattn import cli
+from jaxattn.training.plan import Plan
+
+def counted(*arguments, batch=Plan.batch):
+    print("rows read:", len((rows := batch(*arguments)).inputs), file=sys.stderr)
+    return rows
+
+_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+Plan.batch = counted
+cli.main()
+"""
+ON_TWO_HOSTS = "train.batch=7", SHARDED  # the last device has only padding
+
+
+@pytest.fixture
+def two_hosts(tiny, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+    def start(out, *overrides):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        options = *ON_TWO_HOSTS, *overrides, "--coordinator", address, "--hosts", "2", "--host"
+        keywords = {"devices": 4, "program": ["-c", ON_LOOPBACK, "train"], "JAX_COORDINATOR_BIND_ADDRESS": address}
+        processes = [tiny.start(out, *options, str(host), **keywords) for host in range(2)]
+        for process in processes:
+            stack.callback(process.kill)
+        return processes
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_two_hosts_give_the_curve_of_one_and_survive_a_kill(tiny, two_hosts, tmp_path):
+    whole, killed, steps = tmp_path / "whole", tmp_path / "killed", "train.steps=12"
+    (first, first_errors), (second, second_errors) = map(finish, two_hosts(whole, steps))
+    tiny.trainer(tmp_path / "one", "train.batch=7", steps, devices=1).run()
+    assert_same_curve(whole, tmp_path / "one")
+    assert RunFolder(whole).record()["devices"] == "8 x cpu"
+    assert "bits_per_byte" in first and "bits_per_byte" not in second
+    assert len(list((whole / "tensorboard").iterdir())) == 1
+    assert [set(re.findall(r"rows read: (\d)", text)) for text in (first_errors, second_errors)] == [{"4"}, {"3"}]
+
+    processes = two_hosts(killed, steps)
+    wait_until(lambda: len(read_metrics(killed)) >= 5, *processes)
+    for process in reversed(processes):
+        process.kill()
+        process.communicate()
+    assert RunFolder(killed).result() is None
+    list(map(finish, two_hosts(killed, steps)))
+    assert_same_run(killed, whole)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_a_run_moves_from_one_host_to_two_and_back(tiny, two_hosts, tmp_path):
+    def on_one(out):
+        return tiny.trainer(out, "train.batch=7", "train.steps=24", devices=1)
+
+    (whole := on_one(tmp_path / "whole")).run()
+    with pytest.raises(Crash):
+        on_one(out := tmp_path / "moved").run(crash_after(3))
+    processes = two_hosts(out, "train.steps=24")
+    wait_until(lambda: len(read_metrics(out)) >= 5, *processes)
+    processes[1].terminate()  # the first host hears of it only from the second
+    for process in processes:
+        finish(process, 128 + signal.SIGTERM)
+    assert 5 <= max(map(int, saved_steps(out))) == len(read_metrics(out)) < 24
+    on_one(out).run()
+    assert_same_curve(out, whole.folder.path)
