@@ -4,6 +4,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
+# An interpreted kernel's warpgroups wait for each other inside XLA's thread pool, and deadlock if that is too small.
+os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 8)))
 
 
 @pytest.hookimpl(tryfirst=True)

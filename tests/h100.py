@@ -1,5 +1,7 @@
 """Compiles for an H100 on a machine that has none. Needs the `h100` dependency group."""
 
+import re
+
 import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -32,3 +34,10 @@ def compile_for_h100(function, *arguments):
     sharding = NamedSharding(Mesh(h100_devices(), ("device",)), PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     return jax.jit(function).lower(*shapes).compile()
+
+
+def spills(report):
+    """The bytes that each Mosaic GPU kernel spills, from what ptxas prints under `MOSAIC_GPU_DUMP_PTXAS=1`."""
+    assert "Potential Performance Loss" not in report, report  # how ptxas says that it serialised the matmuls
+    found = re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'.*?(\d+) bytes spill stores", report, re.DOTALL)
+    return {kernel: int(count) for kernel, count in found}

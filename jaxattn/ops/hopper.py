@@ -24,6 +24,8 @@ COLUMNS = MATRIX.reduce(0)
 ROW_GROUP = 8
 # CUDA's limit on a grid's y and z. Pallas puts the last axis on x, the one before on y, and all others together on z.
 GRID_LIMIT = 65535
+# Offsets into global memory have 32 bits.
+SIZE_LIMIT = 2**31
 
 
 def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
@@ -31,10 +33,10 @@ def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
     return plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane).replace(**overrides)
 
 
-def swizzled(shape: Sequence[int], dtype: DTypeLike) -> pl.MemoryRef:
-    """Shared memory whose last two axes `wgmma` can read, as they are or transposed."""
+def swizzled(shape: Sequence[int], dtype: DTypeLike, inner: int = 64) -> pl.MemoryRef:
+    """Shared memory whose last two axes `wgmma` can read, as they are or transposed, in products over `inner` terms."""
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(128, shape[-1] * itemsize)
+    swizzle = math.gcd(128, shape[-1] * itemsize, inner * itemsize)
     tiling = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
@@ -80,16 +82,3 @@ def varying_like[Tree](tree: Tree, others: Any) -> Tree:
     return jax.tree.map(
         lambda x: lax.pcast(x, tuple(sorted(axes - jax.typeof(x).manual_axis_type.varying)), to="varying"), tree
     )
-
-
-def unsupported_arrays(
-    *arrays: Shaped[Array, "batch time heads dim"], head_sizes: Sequence[int] = (64, 128)
-) -> list[str]:
-    """What keeps a kernel from taking these as the operands of its matmuls."""
-    sizes = " and ".join(map(str, head_sizes))
-    obstacles: dict[str, bool] = {}
-    for x in arrays:
-        obstacles[f"{x.dtype} inputs (only bfloat16 and float16)"] = x.dtype not in (jnp.bfloat16, jnp.float16)
-        obstacles[f"head size {x.shape[-1]} (only {sizes})"] = x.shape[-1] not in head_sizes
-    obstacles["arrays of 2**31 elements or more"] = any(x.size >= 2**31 for x in arrays)
-    return [name for name, applies in obstacles.items() if applies]

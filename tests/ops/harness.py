@@ -28,6 +28,11 @@ def running(backend):
         yield
 
 
+def case(*values, fast=False):
+    """A test's parameters. Without a GPU, interpreted kernels are slow tests unless they are chosen to be `fast`."""
+    return pytest.param(*values, marks=[pytest.mark.slow] if "mosaic_gpu" in values and not fast else [])
+
+
 def normal(seed, *shape, dtype="float32"):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(jnp.dtype(dtype)))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxattn import ops
-from tests.ops.harness import TOLERANCE, assert_close, assert_matches_reference, normal, running, segments
+from tests.ops.harness import TOLERANCE, assert_close, assert_matches_reference, case, normal, running, segments
 
 # What each backend must refuse. It has to pass every case that uses none of these.
 REFUSES = {
@@ -23,7 +23,7 @@ REFUSES = {
         "return_lse",
         "value",
     },
-    "mosaic_gpu": {"sink_tokens", "global_every", "softcap", "value"},
+    "mosaic_gpu": {"global_every"},
 }
 DTYPE = {"reference": "float32", "xla": "float32", "cudnn": "bfloat16", "mosaic_gpu": "bfloat16"}
 
@@ -39,15 +39,21 @@ CASES = {
         length=5, keys=150, q_offset=jnp.array([145, 8]), segment_ids=segments([100, 50], [-10, 140]), return_lse=True
     ),
     "sink logits": dict(length=70, heads=2, sink_logits=True, segment_ids=segments([60, -10]), return_lse=True),
-    "sink tokens": dict(length=300, window=20, sink_tokens=3, segment_ids=segments([-30, 200, 70])),
+    "sink tokens": dict(length=450, window=20, sink_tokens=3, segment_ids=segments([-126, 280, 44])),
     "global tokens": dict(length=300, window=20, global_every=50, segment_ids=segments([33, 267])),
     "softcap": dict(length=100, softcap=1.5, scale=0.3, sink_logits=True),
-    "values of their own size": dict(length=70, value=24),
+    "latent attention's sizes": dict(length=200, dim=192, value=128),
+    "heads of 256": dict(length=140, heads=2, dim=256, softcap=2.0),
+    "everything at once": dict(
+        length=300, heads=2, window=20, sink_tokens=2, sink_logits=True, softcap=3, segment_ids=segments([-3, 270, 27])
+    ),
 }
 
 
 def backends(*needs):
-    return pytest.mark.parametrize("backend", [name for name, refused in REFUSES.items() if not refused & {*needs}])
+    return pytest.mark.parametrize(
+        "backend", [case(name) for name, refused in REFUSES.items() if not refused & {*needs}]
+    )
 
 
 def arguments(dtype, length, keys=None, heads=1, key_heads=1, dim=64, value=None, sink_logits=False, **keywords):
@@ -72,13 +78,17 @@ def ramp(backend, length):
     return {"q": jnp.zeros_like(v), "k": jnp.ones_like(v), "v": v}
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
-    "backend, dtype", [("xla", "float32"), ("xla", "bfloat16"), ("cudnn", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+    "backend, dtype, name",
+    [
+        case(*backend, name, fast=name in ("everything at once", "global tokens"))
+        for name in CASES
+        for backend in [("xla", "float32"), ("xla", "bfloat16"), ("cudnn", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+    ],
 )
-def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, case):
-    inputs, keywords = arguments(dtype, **CASES[case])
-    if refused := REFUSES[backend] & CASES[case].keys():
+def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, name):
+    inputs, keywords = arguments(dtype, **CASES[name])
+    if refused := REFUSES[backend] & CASES[name].keys():
         with pytest.raises(ValueError, match=f"{backend} backend of attention can't do .*{min(refused)}"):
             ops.attention(**inputs, **keywords, backend=backend)
     else:

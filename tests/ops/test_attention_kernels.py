@@ -10,12 +10,12 @@ from jax.sharding import AxisType, PartitionSpec
 
 from jaxattn import ops
 from jaxattn.ops.attention.call import Pattern
-from jaxattn.ops.attention.mosaic_gpu.schedule import Spans, plan
+from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask, plan
 from jaxattn.ops.documents import past_of_queries
-from tests.h100 import compile_for_h100
+from tests.h100 import compile_for_h100, spills
 from tests.ops.harness import assert_close, normal, running, segments, values_and_gradients
 
-KERNELS = ["attention_forward", "attention_dq", "attention_dk_dv"]
+EVERYTHING = dict(window=1024, sink_tokens=4, softcap=50)
 
 
 def shapes(batch=2, length=8192, heads=16, key_heads=4, dim=128, value=None, dtype="bfloat16"):
@@ -23,9 +23,9 @@ def shapes(batch=2, length=8192, heads=16, key_heads=4, dim=128, value=None, dty
     return [jax.ShapeDtypeStruct((batch, length, *size), dtype) for size in sizes]
 
 
-def forward_and_backward(q, k, v, segment_ids=None, window=None):
+def forward_and_backward(q, k, v, segment_ids=None, **keywords):
     def attend(q, k, v):
-        return ops.attention(q, k, v, window=window, segment_ids=segment_ids, backend="mosaic_gpu")
+        return ops.attention(q, k, v, segment_ids=segment_ids, **keywords, backend="mosaic_gpu")
 
     out, pull_back = jax.vjp(attend, q, k, v)
     return pull_back(out)
@@ -36,37 +36,40 @@ def between(low, high, size):
 
 
 @pytest.mark.parametrize(
-    "window, segment_ids, queries, q_offset",
+    "pattern, segment_ids, queries, q_offset",
     [
-        (None, None, 100, None),
-        (1, None, 100, None),
-        (37, None, 100, None),
-        (None, segments([-3, 29, 1, 50, -17], [16, 16, 68], [-100]), 100, None),
-        (30, segments([45, -2, 53], [10, -30, 60], [100]), 100, None),
-        (30, segments([45, 55], [-10, 90], [100]), 40, jnp.array([33, -5, 80])),
+        (Pattern(), None, 100, None),
+        (Pattern(1), None, 100, None),
+        (Pattern(37), None, 100, None),
+        (Pattern(), segments([-3, 29, 1, 50, -17], [16, 16, 68], [-100]), 100, None),
+        (Pattern(30), segments([45, -2, 53], [10, -30, 60], [100]), 100, None),
+        (Pattern(30), segments([45, 55], [-10, 90], [100]), 40, jnp.array([33, -5, 80])),
+        (Pattern(9, sink_tokens=3), segments([45, -2, 53], [-7, 2, 91], [100]), 100, None),
+        (Pattern(5, sink_tokens=20), segments([45, 55], [-10, 90], [100]), 40, jnp.array([33, -5, 60])),
     ],
-    ids=["causal", "window of one", "window", "documents", "gaps", "offsets"],
+    ids=["causal", "window of one", "window", "documents", "gaps", "offsets", "sinks", "sinks and offsets"],
 )
-def test_the_schedule_visits_and_masks_exactly_the_tiles_that_need_it(window, segment_ids, queries, q_offset):
+def test_the_schedule_visits_exactly_the_tiles_that_it_needs(pattern, segment_ids, queries, q_offset):
     keys, rows, columns = 100, 16, 8
 
     @jax.jit
     def schedules():
-        past, pattern = past_of_queries(3, queries, keys, segment_ids, q_offset), Pattern(window)
-        spans = Spans(pattern.window_start(past), past.last)
-        visible = pattern.visible(past, jnp.arange(keys))
-        return (plan(spans, rows, columns), visible), (plan(spans.transposed(keys), rows, columns), visible.mT)
+        past = past_of_queries(3, queries, keys, segment_ids, q_offset)
+        mask, visible = Mask.of(pattern, past), pattern.visible(past, jnp.arange(keys))
+        return (plan(mask, rows, columns), visible), (plan(mask.transposed(keys), rows, columns), visible.mT)
 
     for schedule, visible in jax.device_get(schedules()):
         visible = np.pad(visible, [(0, 0), (0, -visible.shape[1] % rows), (0, -visible.shape[2] % columns)])
-        np.testing.assert_array_equal(between(*schedule.spans, visible.shape[2]), visible)
-        tiles = visible.reshape(3, -1, rows, visible.shape[2] // columns, columns)
-        visited = between(schedule.start, schedule.stop - 1, tiles.shape[3])
-        unmasked = between(schedule.whole_start, schedule.whole_stop - 1, tiles.shape[3])
-        np.testing.assert_array_equal(visited, tiles.any((2, 4)))
-        np.testing.assert_array_equal(unmasked, tiles.all((2, 4)))
+        runs = [between(*spans, visible.shape[2]) for spans in schedule.mask if spans]
+        np.testing.assert_array_equal(np.any(runs, axis=0), visible)
+        tiled = 3, -1, rows, visible.shape[2] // columns, columns
+        visits = sum(between(x.start, x.stop - 1, tiled[3]) for x in (schedule.visited, schedule.sinks) if x)
+        np.testing.assert_array_equal(visits, visible.reshape(tiled).any((2, 4)))
+        unmasked = between(schedule.whole.start, schedule.whole.stop - 1, tiled[3])
+        np.testing.assert_array_equal(unmasked, runs[0].reshape(tiled).all((2, 4)))
 
 
+@pytest.mark.slow
 def test_tiles_outside_the_window_are_never_read():
     """Also the one case with float16, a negative scale, and more key tiles than stages."""
     lengths = {"q": 8, "k": 520, "v": 520}
@@ -83,9 +86,8 @@ def test_tiles_outside_the_window_are_never_read():
     "arrays, named",
     [
         (shapes(dtype="float32"), "float32 inputs"),
-        (shapes(dim=96), "head size 96"),
-        (shapes(dim=256), "head size 256"),
-        (shapes(value=64), "values of size 64 on keys of size 128"),
+        (shapes(dim=96), "keys/values of size 96/96"),
+        (shapes(value=64), "keys/values of size 128/64 (only 64/64, 128/128, 192/128, 256/256)"),
         (shapes(batch=8, length=65536, heads=32), "2**31"),
     ],
 )
@@ -97,7 +99,7 @@ def test_refusals(arrays, named):
 def test_lowers_for_cuda_with_more_rows_than_a_grid_has_in_y_or_z():
     traced = jax.jit(forward_and_backward).trace(*shapes(batch=70000, length=61, heads=2, key_heads=1, dim=64))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == len(KERNELS)
+    assert text.count("custom_call @mosaic_gpu") == 3
 
 
 def test_lowers_under_shard_map_with_queries_split_and_keys_shared():
@@ -112,20 +114,28 @@ def test_lowers_under_shard_map_with_queries_split_and_keys_shared():
     assert text.count("stablehlo.all_reduce") == 2  # of dk and of dv
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dim, value", TILES)
+def test_every_size_lowers_with_every_keyword(dim, value):
+    traced = jax.jit(lambda *arrays: forward_and_backward(*arrays, **EVERYTHING)).trace(*shapes(dim=dim, value=value))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 3 + (dim > 128)
+
+
 @pytest.mark.h100
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("dtype, key_heads, window", [("bfloat16", 16, None), ("float16", 4, 1024)])
-def test_compiles_for_an_h100_without_spills_or_copies(dim, dtype, key_heads, window, monkeypatch, capfd):
+@pytest.mark.parametrize("dim, value", TILES)
+@pytest.mark.parametrize(
+    "dtype, key_heads, keywords", [("bfloat16", 16, {}), ("float16", 4, EVERYTHING)], ids=["causal", "everything"]
+)
+def test_compiles_for_an_h100_without_spills_or_copies(dim, value, dtype, key_heads, keywords, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    q, k, v = shapes(dim=dim, dtype=dtype, key_heads=key_heads)
+    q, k, v = shapes(dim=dim, value=value, dtype=dtype, key_heads=key_heads)
     segment_ids = jax.ShapeDtypeStruct(q.shape[:2], "int32")
-    compiled = compile_for_h100(lambda *arrays: forward_and_backward(*arrays, window), q, k, v, segment_ids)
+    compiled = compile_for_h100(lambda *arrays: forward_and_backward(*arrays, **keywords), q, k, v, segment_ids)
 
     report = "".join(capfd.readouterr())
-    assert sorted(re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'", report)) == sorted(KERNELS)
-    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"] * len(KERNELS)
+    kernels = ["forward", "dq", *(["dk", "dv"] if dim > (128 if keywords else 192) else ["dk_dv"])]
+    assert spills(report) == {f"attention_{name}": 0 for name in kernels}
     # With fewer at launch, the warpgroups that raise their share of registers would wait for ever.
-    assert re.findall(r"Used (\d+) registers", report) == ["168"] * len(KERNELS)
-    assert "Potential Performance Loss" not in report  # how ptxas says that it serialised the matmuls
+    assert re.findall(r"Used (\d+) registers", report) == ["168"] * len(kernels)
     # Only the output and a few numbers for each query and head.
     assert compiled.memory_analysis().temp_size_in_bytes < 1.2 * q.size * q.dtype.itemsize

@@ -11,18 +11,23 @@ from tests.ops.harness import (
     TOLERANCE,
     assert_close,
     assert_matches_reference,
+    case,
     normal,
     running,
     segments,
     values_and_gradients,
 )
 
-LINEAR = [("reference", "float32"), ("xla", "float32"), ("xla", "bfloat16")]
-DELTA = [*LINEAR, ("mosaic_gpu", "bfloat16")]
-BOTH = [("linear_attention", *row) for row in LINEAR] + [("delta_rule", *row) for row in DELTA]
-linear_backends = pytest.mark.parametrize("backend, dtype", LINEAR)
-delta_backends = pytest.mark.parametrize("backend, dtype", DELTA)
-all_backends = pytest.mark.parametrize("op, backend, dtype", BOTH)
+BACKENDS = [("reference", "float32"), ("xla", "float32"), ("xla", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+BOTH = [(op, *row) for op in ("linear_attention", "delta_rule") for row in BACKENDS]
+backends = pytest.mark.parametrize("backend, dtype", [case(*row) for row in BACKENDS])
+all_backends = pytest.mark.parametrize("op, backend, dtype", [case(*row) for row in BOTH])
+# With the delta rule's decay per channel, which has kernels of its own.
+all_decays = pytest.mark.parametrize(
+    "op, backend, dtype, decay",
+    [case(*row, "head") for row in BOTH]
+    + [case("delta_rule", *row, "channel") for row in BACKENDS if row != ("xla", "bfloat16")],
+)
 
 CASES = {
     "no decay": dict(length=130, decay=None, state=False),
@@ -33,6 +38,8 @@ CASES = {
     "grouped heads": dict(length=70, heads=4, key_heads=2, scale=0.7),
     "packed": dict(length=200, segment_ids=segments([-3, 61, 1, 100, 20, -15], [-70, 130])),
     "decay per channel": dict(length=150, heads=2, decay="channel", segment_ids=segments([-2, 62, 1, 80, -5])),
+    "decay per channel, heads of 128": dict(length=70, key=128, value=128, decay="channel"),
+    "a normaliser among the values": dict(length=70, key=24, value=65),
 }
 
 
@@ -66,21 +73,28 @@ def one_key(length, dtype, v, **per_token):
     return {"q": e1, "k": e1, "v": v} | {name: jnp.full((1, length, 1), float(x)) for name, x in per_token.items()}
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("op, backend, dtype", [row for row in BOTH if row[1] != "reference"])
-def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, case):
-    inputs, keywords = arguments(op, dtype, **CASES[case])
-    if (backend, case) == ("mosaic_gpu", "decay per channel"):
-        with pytest.raises(ValueError, match=r"mosaic_gpu backend of delta_rule can't do .*decay per channel"):
-            ops.delta_rule(**inputs, **keywords, backend=backend)
+@pytest.mark.parametrize(
+    "op, backend, dtype, name",
+    [
+        case(*row, name, fast=name in ("packed", "decay per channel"))
+        for name in CASES
+        for row in BOTH
+        if row[1] != "reference"
+    ],
+)
+def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, name):
+    inputs, keywords = arguments(op, dtype, **CASES[name])
+    if (op, backend, CASES[name].get("decay")) == ("linear_attention", "mosaic_gpu", "channel"):
+        with pytest.raises(ValueError, match="mosaic_gpu backend of linear_attention can't do a decay per channel"):
+            ops.linear_attention(**inputs, **keywords, backend=backend)
     else:
         out, state = assert_matches_reference(getattr(ops, op), backend, inputs, **keywords)["outputs"]
         assert (out.dtype, state.dtype) == (dtype, "float32")
 
 
-@all_backends
-def test_a_row_of_padding(op, backend, dtype):
-    inputs, keywords = arguments(op, dtype, 20, segment_ids=segments([20], [-20]))
+@all_decays
+def test_a_row_of_padding(op, backend, dtype, decay):
+    inputs, keywords = arguments(op, dtype, 20, decay=decay, segment_ids=segments([20], [-20]))
     result = assert_matches_reference(getattr(ops, op), backend, inputs, **keywords)
     chex.assert_tree_all_finite(result)
     out, state = result["outputs"]
@@ -89,16 +103,16 @@ def test_a_row_of_padding(op, backend, dtype):
     assert_close((out[:1], state[:1]), recur(op, backend, {name: x[:1] for name, x in inputs.items()}), 1e-6)
 
 
-@all_backends
-def test_the_future_changes_no_bit(op, backend, dtype):
-    inputs, _ = arguments(op, dtype, 70, state=False)
+@all_decays
+def test_the_future_changes_no_bit(op, backend, dtype, decay):
+    inputs, _ = arguments(op, dtype, 70, decay=decay, state=False)
     changed = {name: x.at[:, 6:].set(x[:, :5:-1] * 0.7) for name, x in inputs.items()}
     chex.assert_trees_all_equal(recur(op, backend, inputs)[0][:, :6], recur(op, backend, changed)[0][:, :6])
 
 
-@all_backends
-def test_an_earlier_document_changes_no_bit(op, backend, dtype):
-    inputs, keywords = arguments(op, dtype, 70, segment_ids=segments([11, 59]))
+@all_decays
+def test_an_earlier_document_changes_no_bit(op, backend, dtype, decay):
+    inputs, keywords = arguments(op, dtype, 70, decay=decay, segment_ids=segments([11, 59]))
     changed = {name: x.at[:, :11].multiply(0.3) for name, x in inputs.items()}
     (before, state), (after, same) = (recur(op, backend, x, **keywords) for x in (inputs, changed))
     chex.assert_trees_all_equal((before[:, 11:], state), (after[:, 11:], same))
@@ -116,9 +130,8 @@ def test_vmap(op, backend, dtype):
 
 
 @pytest.mark.parametrize("log_decay", [-20, -1000])
-@pytest.mark.parametrize(
-    "backend, dtype, per_channel", [(*row, False) for row in DELTA] + [(*row, True) for row in LINEAR]
-)
+@pytest.mark.parametrize("per_channel", [False, True])
+@backends
 def test_strong_decay(backend, dtype, per_channel, log_decay):
     inputs = one_key(64, dtype, normal(0, 1, 64, 1, 64), beta=0.5, log_decay=log_decay)
     if per_channel:
@@ -128,14 +141,14 @@ def test_strong_decay(backend, dtype, per_channel, log_decay):
     assert_close(result["outputs"][0], 0.5 * inputs["v"], 1e-6)
 
 
-@all_backends
-def test_weak_decay_after_strong_decay_keeps_its_precision(op, backend, dtype):
-    inputs, _ = arguments(op, dtype, 64)
+@all_decays
+def test_weak_decay_after_strong_decay_keeps_its_precision(op, backend, dtype, decay):
+    inputs, _ = arguments(op, dtype, 64, decay=decay)
     inputs["log_decay"] = inputs["log_decay"].at[:, :10].set(-1e6).at[:, 3].set(-jnp.inf)
     assert_matches_reference(getattr(ops, op), backend, inputs)
 
 
-@delta_backends
+@backends
 def test_repeated_keys(backend, dtype):
     inputs = one_key(128, dtype, normal(0, 1, 128, 1, 64), beta=1)
     assert_close(recur("delta_rule", backend, inputs, scale=1)[0], inputs["v"], TOLERANCE[dtype])
@@ -144,9 +157,12 @@ def test_repeated_keys(backend, dtype):
     np.testing.assert_allclose(out[0, :, 0, 0].astype("float32"), expected, rtol=TOLERANCE[dtype])
 
 
-@delta_backends
-def test_keys_nearly_alike(backend, dtype):
+@backends
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_keys_nearly_alike(backend, dtype, per_channel):
     inputs = one_key(256, dtype, normal(0, 1, 256, 1, 64), beta=1, log_decay=-0.02)
+    if per_channel:
+        inputs["log_decay"] = inputs["log_decay"][..., None].repeat(64, axis=-1)
     k = inputs["k"] + 0.01 * normal(1, 1, 256, 1, 64)
     inputs["q"] = inputs["k"] = (k / jnp.linalg.norm(k, axis=-1, keepdims=True)).astype(dtype)
     with jax.enable_x64():
@@ -154,7 +170,7 @@ def test_keys_nearly_alike(backend, dtype):
     assert_close(recur("delta_rule", backend, inputs), expected, TOLERANCE[dtype])
 
 
-@linear_backends
+@backends
 @pytest.mark.parametrize("length", [1, 63, 65, 192])
 def test_any_length(backend, dtype, length):
     t = np.arange(length)
@@ -163,14 +179,14 @@ def test_any_length(backend, dtype, length):
     assert state[0, 0, 0, 0] == t.sum()
 
 
-@linear_backends
+@backends
 def test_an_impulse_decays_across_chunks(backend, dtype):
     inputs = one_key(200, dtype, np.eye(200, 1)[:, None], log_decay=np.log(0.9))
     out, _ = recur("linear_attention", backend, inputs, scale=1)
     np.testing.assert_allclose(out[0, :, 0, 0].astype("float32"), 0.9 ** np.arange(200), rtol=TOLERANCE[dtype])
 
 
-@linear_backends
+@backends
 @pytest.mark.parametrize("lengths", [[5, 3], [64, 1, 63, 5]])
 def test_state_stops_at_a_document(backend, dtype, lengths):
     inputs = one_key(sum(lengths), dtype, 1)

@@ -9,6 +9,8 @@ from jaxattn.ops.checks import check_groups, check_shapes, common_float, scale_o
 from jaxattn.ops.documents import state_resets
 from jaxattn.ops.recurrence.call import Recurred, RecurrenceCall
 
+_BACKENDS: tuple[Backend, ...] = "mosaic_gpu", "xla", "reference"
+
 LogDecay = Float[Array, "batch time heads"] | Float[Array, "batch time heads key"]
 
 
@@ -35,7 +37,7 @@ def linear_attention(
         backend: The implementation. A named one raises `ValueError` for a call that it can't run.
     """
     call = _checked(q, k, v, None, log_decay, state, segment_ids, scale)
-    return dispatch(__package__, "linear_attention", ("xla", "reference"), backend, call)
+    return dispatch(__package__, "linear_attention", _BACKENDS, backend, call)
 
 
 def delta_rule(
@@ -58,7 +60,7 @@ def delta_rule(
     if beta is None:
         raise ValueError("delta_rule needs beta, a [batch, time, heads] array")
     call = _checked(q, k, v, beta, log_decay, state, segment_ids, scale)
-    return dispatch(__package__, "delta_rule", ("mosaic_gpu", "xla", "reference"), backend, call)
+    return dispatch(__package__, "delta_rule", _BACKENDS, backend, call)
 
 
 def _checked(

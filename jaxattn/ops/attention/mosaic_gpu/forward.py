@@ -13,11 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxattn.ops.attention.mosaic_gpu import pipeline
 from jaxattn.ops.attention.mosaic_gpu.pipeline import WORKER_ROWS, Index, Matrix, Statistic, Tile, Worker
-from jaxattn.ops.attention.mosaic_gpu.schedule import Spans
+from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask
+from jaxattn.ops.attention.mosaic_gpu.scores import Scoring
 from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, transposed
-
-LOG2_E = math.log2(math.e)
-_KEY_TILE = {64: 128, 128: 128}
 
 PerRow = Float[Array, " rows"]
 
@@ -29,18 +27,19 @@ class _Softmax(NamedTuple):
     total: PerRow
 
 
-def forward(q: Matrix, k: Matrix, v: Matrix, spans: Spans, scale: float) -> tuple[Matrix, Statistic]:
-    """The output and the log-sum-exp. `scale` must be positive."""
+def forward(q: Matrix, k: Matrix, v: Matrix, mask: Mask, scoring: Scoring) -> tuple[Matrix, Statistic]:
+    """The output and the log-sum-exp."""
     batch, length, heads, dim = q.shape
-    tile_shape = WORKER_ROWS, _KEY_TILE[dim]
+    value = v.shape[-1]
+    tile_shape = WORKER_ROWS, TILES[dim, value].forward
 
     def work(worker: Worker) -> tuple[Tile, PerRow]:
-        (queries,), (keys, values) = worker.held, worker.rings
+        keys, values = worker.rings
 
         def weigh(scores: Tile, step: Index, top: PerRow, total: PerRow) -> _Softmax:
-            scores = worker.mask(scores, step, -jnp.inf)
-            new_top = jnp.maximum(top, scores.max(1) * (scale * LOG2_E))
-            weights = jnp.exp2(scores * (scale * LOG2_E) - per_row(new_top, tile_shape))
+            scores = worker.mask(scoring.squash(scores), step)
+            new_top = jnp.maximum(top, scores.max(1) * scoring.to_exponent)
+            weights = jnp.exp2(scores * scoring.to_exponent - per_row(new_top, tile_shape))
             shrink = jnp.exp2(top - new_top)
             return _Softmax(weights.astype(q.dtype), shrink, new_top, total * shrink + weights.sum(1))
 
@@ -64,18 +63,18 @@ def forward(q: Matrix, k: Matrix, v: Matrix, spans: Spans, scale: float) -> tupl
             worker.await_turn()
 
             def multiply(scores: Ref) -> tuple[Tile, Tile]:
-                plgpu.wgmma(scores, queries, transposed(key_tile))
+                plgpu.wgmma(scores, worker.held(step)[0], transposed(key_tile))
                 return add_values(out, last, step - 1, worker.pass_turn), scores[...]
 
             out, scores = pl.run_scoped(multiply, plgpu.ACC(tile_shape, jnp.float32))
             keys.release(step)
             return out, weigh(scores, step, last.top, last.total)
 
-        scores = matmul(queries, transposed(*keys.take(0)))
+        scores = matmul(worker.held(0)[0], transposed(*keys.take(0)))
         keys.release(0)
         # A finite floor keeps a row that has seen nothing from subtracting infinities.
         floor = filled((WORKER_ROWS,), float(jnp.finfo(jnp.float32).min), ROWS)
-        start = filled((WORKER_ROWS, dim), 0), weigh(scores, 0, floor, filled((WORKER_ROWS,), 0, ROWS))
+        start = filled((WORKER_ROWS, value), 0), weigh(scores, 0, floor, filled((WORKER_ROWS,), 0, ROWS))
         out, last = lax.fori_loop(1, worker.steps, attend, start)
         out = add_values(out, last, worker.steps - 1, lambda: None)
         out *= per_row(1 / jnp.where(last.total == 0, 1, last.total), out.shape)
@@ -84,11 +83,14 @@ def forward(q: Matrix, k: Matrix, v: Matrix, spans: Spans, scale: float) -> tupl
     padded = pl.cdiv(length, pipeline.BLOCK_ROWS) * pipeline.BLOCK_ROWS
     out, lse = pipeline.sweep(
         work,
-        spans,
+        mask,
         name="attention_forward",
         held=[q],
         streamed=[[k], [v]],
-        results=[q, jax.ShapeDtypeStruct((batch, heads, padded), jnp.float32)],
+        results=[
+            jax.ShapeDtypeStruct((batch, length, heads, value), q.dtype),
+            jax.ShapeDtypeStruct((batch, heads, padded), jnp.float32),
+        ],
         tile_columns=tile_shape[1],
         rows_are_queries=True,
         least_steps=1,

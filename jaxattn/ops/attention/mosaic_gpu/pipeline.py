@@ -5,7 +5,9 @@ Arrays are either matrices, `[batch, time, heads, dim]`, or statistics, `[batch,
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxattn.ops import hopper
-from jaxattn.ops.attention.mosaic_gpu.schedule import Schedule, Spans, plan
+from jaxattn.ops.attention.mosaic_gpu.schedule import Mask, Schedule, Tiles, plan
 from jaxattn.ops.hopper import Ref
 
 Index = Int[Array, ""] | int
@@ -70,13 +72,17 @@ class Ring(NamedTuple):
 class Worker:
     """What one computing warpgroup has to work with."""
 
-    held: list[Ref]
+    held_buffers: list[Ref]  # of all workers
     statistics: list[Float[Array, " rows"]]
     rings: list[Ring]
     steps: Index
-    mask: Callable[[Tile, Index, float], Tile]  # fills what the rows can't see of a step's tile
+    mask: Callable[[Tile, Index], Tile]  # puts `-inf` where the rows can't see a step's tile
     index: Index
     turns: Ref
+
+    def held(self, step: Index) -> list[Ref]:
+        """This worker's rows. They only seem to depend on the step, or every matmul's address would get a register."""
+        return [buffer.at[self.index + (step >> 30)] for buffer in self.held_buffers]
 
     def await_turn(self) -> None:
         """Workers that issue their matmuls in turn stay out of step, so one's softmax overlaps the other's matmuls."""
@@ -88,7 +94,7 @@ class Worker:
 
 def sweep(
     work: Callable[[Worker], Sequence[Float[Array, "..."]]],
-    spans: Spans,
+    mask: Mask,
     *,
     name: str,
     held: Sequence[Matrix],
@@ -101,14 +107,16 @@ def sweep(
 ) -> Sequence[Array]:
     """Runs `work` on every 64 rows of every head of `held`, with a ring for each group of arrays in `streamed`.
 
-    `work` returns its rows of `results`: matrices like the first of `held`, and then statistics.
+    `work` returns its rows of `results`: matrices with the rows and heads of `held`, or statistics.
     """
     batch_size, _, heads, _ = held[0].shape
     streamed_heads = streamed[0][0].shape[2]
     # A key head meets each tile of queries once for every head in its group.
     repeats = max(streamed_heads // heads, 1)
-    schedule = plan(spans, BLOCK_ROWS, tile_columns)
-    blocks = schedule.start.shape[1]
+    schedule = plan(mask, BLOCK_ROWS, tile_columns)
+    blocks = schedule.visited.start.shape[1]
+    # The held rows are dead by the end, so a result leaves through their buffer if that has its shape.
+    reuses = [index < len(held) and x.shape == held[index].shape for index, x in enumerate(results)]
     cohort = _cohort(batch_size * heads, sum(x.nbytes for group in streamed for x in group))
 
     def kernel(inputs: Any, *refs: Any) -> None:
@@ -119,12 +127,15 @@ def sweep(
         cohort_index, rank = _divmod(rest, blocks)
         block = blocks - 1 - rank if rows_are_queries else rank
         batch, head = _divmod(cohort_index * cohort + member, heads)
-        start = schedule.start[batch, block]
-        steps = jnp.maximum(schedule.stop[batch, block] - start, least_steps) * repeats
+        start, stop = _bounds(schedule.visited, batch, block)
+        sink_start, sink_stop = _bounds(schedule.sinks, batch, block) if schedule.sinks else (0, 0)
+        sink_tiles = sink_stop - sink_start
+        steps = jnp.maximum(sink_tiles + stop - start, least_steps) * repeats
         warpgroup = lax.axis_index("warpgroup")
 
         def tile_of(step: Index) -> Index:
-            return start + _divmod(step, repeats)[0]
+            turn = _divmod(step, repeats)[0]
+            return turn + (jnp.where(turn < sink_tiles, sink_start, start - sink_tiles) if schedule.sinks else start)
 
         def copy() -> None:
             plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
@@ -148,10 +159,9 @@ def sweep(
             row_statistics = [_load_rows(_part(x, batch, head, rows)) for x in statistics]
             plgpu.barrier_wait(held_ready.at[warpgroup])
 
-            values = work(Worker(mine, row_statistics, rings, steps, mask, warpgroup, turns))
+            values = work(Worker(held_buffers, row_statistics, rings, steps, mask, warpgroup, turns))
 
-            # The held rows have been read for the last time, so the matrices leave through their buffers.
-            exits = mine[: len(results) - len(result_buffers)] + [buffer.at[warpgroup] for buffer in result_buffers]
+            exits = [mine[i] if buffer is None else buffer.at[warpgroup] for i, buffer in enumerate(result_buffers)]
             for value, buffer in zip(values, exits, strict=True):
                 buffer[...] = value.astype(buffer.dtype)
             plgpu.commit_smem()
@@ -161,11 +171,12 @@ def sweep(
 
         lax.cond(warpgroup < WORKERS, compute, copy)
 
-    room = _SHARED_BYTES - sum(_bytes(x, BLOCK_ROWS) for x in held)
+    own_buffers = [None if reused else x for x, reused in zip(results, reuses, strict=True)]
+    room = _SHARED_BYTES - sum(_bytes(x, BLOCK_ROWS) for x in jax.tree.leaves((held, own_buffers)))
     stages = min(room // sum(_bytes(x, tile_columns) for group in streamed for x in group), _MOST_STAGES)
     scratch = (
-        [_buffer(x, WORKERS, WORKER_ROWS) for x in held],
-        [_buffer(x, WORKERS, WORKER_ROWS) for x in results if x.ndim == 3],
+        [_buffer(x, WORKERS, WORKER_ROWS, tile_columns) for x in held],
+        jax.tree.map(lambda x: _buffer(x, WORKERS, WORKER_ROWS, tile_columns), own_buffers),
         [_ring(group, stages, tile_columns) for group in streamed],
         plgpu.Barrier(num_arrivals=len(held), num_barriers=WORKERS),
         plgpu.Barrier(num_barriers=WORKERS),
@@ -193,23 +204,30 @@ def _cohort(heads: int, streamed_bytes: int) -> int:
 
 def _masker(
     schedule: Schedule, batch: Index, block: Index, rows: pl.Slice, tile_of: Callable[[Index], Index]
-) -> Callable[[Tile, Index, float], Tile]:
-    first, last = (_load_rows(x.at[batch, rows]) for x in schedule.spans)
-    whole_start, whole_stop = schedule.whole_start[batch, block], schedule.whole_stop[batch, block]
+) -> Callable[[Tile, Index], Tile]:
+    runs = [[_load_rows(x.at[batch, rows]) for x in spans] for spans in schedule.mask if spans is not None]
+    whole_start, whole_stop = _bounds(schedule.whole, batch, block)
 
-    def mask(x: Tile, step: Index, fill: float) -> Tile:
+    def mask(x: Tile, step: Index) -> Tile:
         tile = tile_of(step)
 
         def masked() -> Tile:
             # Strips of 8 columns compare with constants. An index for every column would spill registers.
             column = hopper.iota((WORKER_ROWS, 8), 1) + tile * x.shape[1]
-            low, high = (hopper.per_row(bound, column.shape) - column for bound in (first, last))
-            strips = [jnp.where((low <= at) & (high >= at), x[:, at : at + 8], fill) for at in range(0, x.shape[1], 8)]
+            bounds = [[hopper.per_row(bound, column.shape) - column for bound in run] for run in runs]
+            strips = []
+            for at in range(0, x.shape[1], 8):
+                seen = functools.reduce(operator.or_, [(low <= at) & (high >= at) for low, high in bounds])
+                strips.append(jnp.where(seen, x[:, at : at + 8], -jnp.inf))
             return jnp.concatenate(strips, axis=1)
 
         return lax.cond((whole_start <= tile) & (tile < whole_stop), lambda: x, masked)
 
     return mask
+
+
+def _bounds(tiles: Tiles, batch: Index, block: Index) -> tuple[Index, Index]:
+    return tiles.start[batch, block], tiles.stop[batch, block]
 
 
 def _load_rows(x: Ref) -> Shaped[Array, " rows"]:
@@ -225,10 +243,12 @@ def _bytes(x: Array, times: int) -> int:
     return times * math.prod(x.shape[3:]) * x.dtype.itemsize
 
 
-def _buffer(x: Array | jax.ShapeDtypeStruct, count: int, times: int) -> pl.MemoryRef:
-    return hopper.swizzled((count, times, x.shape[3]), x.dtype) if x.ndim == 4 else plgpu.SMEM((count, times), x.dtype)
+def _buffer(x: Array | jax.ShapeDtypeStruct, count: int, times: int, tile_columns: int) -> pl.MemoryRef:
+    if x.ndim == 3:
+        return plgpu.SMEM((count, times), x.dtype)
+    return hopper.swizzled((count, times, x.shape[3]), x.dtype, inner=tile_columns)
 
 
 def _ring(group: Sequence[Array], stages: int, times: int) -> Ring:
     full, free = (plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages) for arrivals in (len(group), WORKERS))
-    return Ring([_buffer(x, stages, times) for x in group], full, free)
+    return Ring([_buffer(x, stages, times, times) for x in group], full, free)

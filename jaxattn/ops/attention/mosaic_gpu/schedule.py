@@ -1,6 +1,7 @@
 """Which tiles of the score matrix a kernel visits, and which of those need masking.
 
-A kernel's rows are queries and its columns keys, or the other way round. Either way each row sees one run of columns.
+A kernel's rows are queries and its columns keys, or the other way round. Either way each row sees one run of columns,
+and a query may see a second: its document's sink tokens.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.blocks import pad_time
+from jaxattn.ops.documents import Past
+
+
+class TileColumns(NamedTuple):
+    forward: int
+    dq: int
+    dk_dv: int
+
+
+# By the sizes of keys and values: the widest tiles that fit in registers beside the sums, and twice in shared memory.
+TILES = {
+    (64, 64): TileColumns(128, 128, 128),
+    (128, 128): TileColumns(128, 128, 64),
+    (192, 128): TileColumns(96, 64, 32),
+    (256, 256): TileColumns(64, 32, 32),
+}
 
 
 class Spans(NamedTuple):
@@ -32,20 +50,60 @@ class Spans(NamedTuple):
         return Spans(lax.cummin(ending, axis=1, reverse=True), lax.cummax(starting, axis=1))
 
 
-class Schedule(NamedTuple):
-    """A block of rows visits the column tiles `[start, stop)`, and sees all of those in `[whole_start, whole_stop)`."""
+class Mask(NamedTuple):
+    """A row sees the columns that either of these gives it."""
 
     spans: Spans
+    sinks: Spans | None = None
+
+    @classmethod
+    def of(cls, pattern: Pattern, past: Past) -> "Mask":
+        sinks = Spans(past.first, jnp.minimum(past.first + pattern.sink_tokens - 1, past.last))
+        return cls(Spans(pattern.window_start(past), past.last), sinks if pattern.sink_tokens else None)
+
+    def transposed(self, columns: int) -> "Mask":
+        """A sink token is seen by the rest of its document, which is one run again."""
+        spans = self.spans.transposed(columns)
+        if self.sinks is None:
+            return Mask(spans)
+        sinks = self.sinks.transposed(columns)
+        return Mask(
+            Spans(*(jnp.where(sinks.first <= sinks.last, *bounds) for bounds in zip(sinks, spans, strict=True)))
+        )
+
+
+class Tiles(NamedTuple):
+    """For each block of rows, the column tiles from `start` up to `stop`."""
+
     start: Int[Array, "batch blocks"]
     stop: Int[Array, "batch blocks"]
-    whole_start: Int[Array, "batch blocks"]
-    whole_stop: Int[Array, "batch blocks"]
 
 
-def plan(spans: Spans, block_rows: int, tile_columns: int) -> Schedule:
-    spans = Spans(pad_time(spans.first, block_rows, fill=1), pad_time(spans.last, block_rows))
-    first, last = (x.reshape(len(x), -1, block_rows) for x in spans)
-    real = first <= last
-    stop = jnp.where(real, last // tile_columns + 1, 0).max(-1)
-    start = jnp.where(real, first // tile_columns, stop[..., None]).min(-1)
-    return Schedule(spans, start, stop, -(-first.max(-1) // tile_columns), (last.min(-1) + 1) // tile_columns)
+class Schedule(NamedTuple):
+    mask: Mask
+    visited: Tiles
+    whole: Tiles  # those that need no masking
+    sinks: Tiles | None  # visited too, and all before `visited`
+
+
+def plan(mask: Mask, block_rows: int, tile_columns: int) -> Schedule:
+    def padded(spans: Spans) -> Spans:
+        return Spans(pad_time(spans.first, block_rows, fill=1), pad_time(spans.last, block_rows))
+
+    def by_block(spans: Spans) -> list[Int[Array, "batch blocks rows"]]:
+        return [x.reshape(len(x), -1, block_rows) for x in spans]
+
+    def touched(first: Int[Array, "batch blocks rows"], last: Int[Array, "batch blocks rows"]) -> Tiles:
+        stop = jnp.where(first <= last, last // tile_columns + 1, 0).max(-1)
+        return Tiles(jnp.where(first <= last, first // tile_columns, stop[..., None]).min(-1), stop)
+
+    mask = Mask(padded(mask.spans), mask.sinks and padded(mask.sinks))
+    first, last = by_block(mask.spans)
+    visited, whole = touched(first, last), Tiles(-(-first.max(-1) // tile_columns), (last.min(-1) + 1) // tile_columns)
+    if mask.sinks is None:
+        return Schedule(mask, visited, whole, None)
+    # Only the block's first document can begin before the tiles that it visits anyway.
+    first, last = by_block(mask.sinks)
+    return Schedule(
+        mask, visited, whole, touched(first, jnp.minimum(last, visited.start[..., None] * tile_columns - 1))
+    )

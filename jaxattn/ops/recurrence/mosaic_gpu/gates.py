@@ -60,8 +60,11 @@ def gradients(table: Table, d_table: Table) -> tuple[PerToken, PerToken]:
     i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
     d_log_decay = d[D_BETWEEN] + _sum_where(j >= i, d[D_FROM_START]) + _sum_where(j < i, d[D_TO_END])
     d_log_decay += d[D_KEPT].sum(-1, keepdims=True) * table[..., FROM_START, -1:]
-    shape = d_table.shape[0], -1, d_table.shape[2]
-    return d[D_BETA].mT.reshape(shape), d_log_decay.mT.reshape(shape)
+    return per_token(d[D_BETA]), per_token(d_log_decay)
+
+
+def per_token(x: PerChunk) -> PerToken:
+    return x.mT.reshape(x.shape[0], -1, x.shape[2])
 
 
 def _sum_where(chosen: Bool[Array, "... size size"], x: PerChunk) -> PerChunk:

@@ -1,17 +1,30 @@
 """A chunk's tiles, and their ways between global memory, shared memory and registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn.ops.hopper import MATRIX, Ref, filled, iota, per_column, per_row, swizzled, transposed
+from jaxattn.ops.hopper import (
+    MATRIX,
+    Ref,
+    compiler_params,
+    filled,
+    iota,
+    per_column,
+    per_row,
+    swizzled,
+    transposed,
+    varying_like,
+)
 
 CHUNK = 64
+WIDTH = 64  # of the strips into which keys and values are cut
 PAIRS = (CHUNK, CHUNK)
 
 Tokens = Float[Array, "batch time heads dim"]
@@ -27,12 +40,43 @@ class Place(NamedTuple):
     head: Int[Array, ""]
     heads: int
 
+    @classmethod
+    def of_block(cls, heads: int) -> "Place":
+        return cls(lax.axis_index("batch"), lax.axis_index("chunk"), lax.axis_index("head"), heads)
+
+    def channels(self, array: Ref, channels: pl.Slice) -> Ref:
+        """Some of a tile's columns."""
+        if len(array.shape) == 5:
+            return array.at[self.batch, self.chunk, self.head, :, channels]
+        return self.tile(array, channels)
+
     def tile(self, array: Ref, values: Any = slice(None)) -> Ref:
         """Of `[batch, chunks, heads, value, :]`, or of `[batch, time, heads, value]`, whose heads may serve groups."""
         if len(array.shape) == 5:
             return array.at[self.batch, self.chunk, self.head, values]
         head = lax.div(self.head, jnp.int32(self.heads // array.shape[2]))
         return array.at[self.batch, pl.ds(self.chunk * CHUNK, CHUNK), head, values]
+
+
+def launch(kernel: Callable[..., None], name: str, *, inputs: Any, outputs: Any, scratch: dict, grid: dict) -> Any:
+    """Runs `kernel(inputs, outputs, **scratch)` in blocks of one warpgroup. `outputs` gives shapes and types only."""
+    shapes, structure = jax.tree.flatten(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs))
+    results = plgpu.kernel(
+        lambda inputs, *outputs, **scratch: kernel(inputs, jax.tree.unflatten(structure, outputs), **scratch),
+        out_type=shapes,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=compiler_params(),
+        kernel_name=f"recurrence_{name}",
+    )(varying_like(inputs, inputs))
+    return jax.tree.unflatten(structure, varying_like(results, inputs))
+
+
+def buffer_for(array: Array | jax.ShapeDtypeStruct, *stages: int) -> pl.MemoryRef:
+    """For what `Place.tile` takes of the array."""
+    shape = *stages, *(array.shape[3:] if array.ndim == 5 else (CHUNK, array.shape[3]))
+    return buffer(*shape) if array.dtype == jnp.bfloat16 else plgpu.SMEM(shape, array.dtype)
 
 
 def buffer(*shape: int) -> pl.MemoryRef:
@@ -73,6 +117,20 @@ def publish(*stores: tuple[Ref, Tile]) -> None:
     for tile, x in stores:
         tile[...] = narrow(x)
     plgpu.commit_smem()
+
+
+def split(x: Tile) -> tuple[Tile, Tile]:
+    """Two bfloat16 parts whose sum has twice the precision of one."""
+    high = narrow(x)
+    return high, narrow(x - high.astype(jnp.float32))
+
+
+def publish_split(parts: tuple[Ref, Ref], x: Tile) -> None:
+    publish(*zip(parts, split(x), strict=True))
+
+
+def ones_where(chosen: Bool[Array, "rows columns"]) -> Tile:
+    return narrow(jnp.where(chosen, 1.0, 0.0))
 
 
 def sum_of_products(*operands: Sequence[Ref | Tile], plus: Tile | None = None) -> Tile:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.ops.hopper import Ref, compiler_params, iota, matmul, transposed
+from jaxattn.ops.hopper import Ref, iota, matmul, transposed
 from jaxattn.ops.recurrence.mosaic_gpu import gates
 from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     CHUNK,
@@ -24,11 +24,15 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     Tokens,
     below_diagonal,
     buffer,
+    buffer_for,
     fetch,
+    launch,
     narrow,
     publish,
+    publish_split,
     scale_rows,
     send,
+    split,
     sum_of_products,
 )
 
@@ -36,34 +40,29 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
 def solve(q: Tokens, k: Tokens, table: gates.Table, save: bool) -> tuple[Tokens, Tokens, Tokens | None]:
     """Returns `reads`, `writes`, and with `save` the inverse."""
     batch, chunks, heads = table.shape[:3]
-    key = k.shape[-1]
-    widths = [CHUNK, key, CHUNK] if save else [CHUNK, key]
-    outputs = [jax.ShapeDtypeStruct((batch, chunks * CHUNK, heads, width), k.dtype) for width in widths]
-    reads, writes, *inverse = plgpu.kernel(
+    pairs, keys = (jax.ShapeDtypeStruct((batch, chunks * CHUNK, heads, n), k.dtype) for n in (CHUNK, k.shape[-1]))
+    return launch(
         _solve_chunk,
-        out_type=outputs,
-        scratch_types={
-            "q": buffer(CHUNK, key),
-            "k": buffer(CHUNK, key),
-            "table": plgpu.SMEM(table.shape[3:], table.dtype),
+        "triangle",
+        inputs=(q, k, table),
+        outputs=(pairs, keys, pairs if save else None),
+        scratch={
+            "q": buffer_for(q),
+            "k": buffer_for(k),
+            "table": buffer_for(table),
             "parts": (buffer(*PAIRS), buffer(*PAIRS)),
             "inverse_parts": (buffer(*PAIRS), buffer(*PAIRS)),
             "k_ready": plgpu.Barrier(num_arrivals=2),
             "q_ready": plgpu.Barrier(),
         },
-        grid=(batch, chunks, heads),
-        grid_names=("batch", "chunk", "head"),
-        compiler_params=compiler_params(),
-        kernel_name="delta_rule_triangle",
-    )(q, k, table)
-    return reads, writes, inverse[0] if save else None
+        grid={"batch": batch, "chunk": chunks, "head": heads},
+    )
 
 
 def _solve_chunk(
-    q_gmem: Ref,
-    k_gmem: Ref,
-    table_gmem: Ref,
-    *outputs: Ref,
+    inputs: tuple[Ref, Ref, Ref],
+    outputs: tuple[Ref, Ref, Ref | None],
+    *,
     q: Ref,
     k: Ref,
     table: Ref,
@@ -72,29 +71,30 @@ def _solve_chunk(
     k_ready: Ref,
     q_ready: Ref,
 ) -> None:
-    place = Place(lax.axis_index("batch"), lax.axis_index("chunk"), lax.axis_index("head"), table_gmem.shape[2])
+    q_gmem, k_gmem, table_gmem = inputs
+    place = Place.of_block(heads=table_gmem.shape[2])
     fetch(k_ready, (place.tile(k_gmem), k), (place.tile(table_gmem), table))
     fetch(q_ready, (place.tile(q_gmem), q))
 
     plgpu.barrier_wait(k_ready)
     between = gates.between(table)
     overlap = scale_rows(below_diagonal(matmul(k, transposed(k)) * between), gates.for_rows(table, gates.BETA))
-    inverse = _invert(overlap, parts, inverse_parts[0])
-    _publish_split(inverse_parts, inverse)
-    _publish_split(parts, scale_rows(inverse, gates.for_rows(table, gates.TO_END)))
+    inverse = invert(overlap, parts, inverse_parts[0])
+    publish_split(inverse_parts, inverse)
+    publish_split(parts, scale_rows(inverse, gates.for_rows(table, gates.TO_END)))
 
     plgpu.barrier_wait(q_ready)
-    high, low = _split(matmul(q, transposed(k)) * between)
+    high, low = split(matmul(q, transposed(k)) * between)
     reads = sum_of_products((low, inverse_parts[0]), (high, inverse_parts[1]), (high, inverse_parts[0]))
     writes = sum_of_products(*((transposed(part), k) for part in parts))
 
     # The results leave through buffers that have had their use.
     parts[0][...], q[...] = narrow(reads), narrow(writes)
-    send(*zip((parts[0], q, inverse_parts[0]), map(place.tile, outputs), strict=False))
+    send(*zip((parts[0], q, inverse_parts[0]), map(place.tile, jax.tree.leaves(outputs)), strict=False))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
+def invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
     """`(I + overlap) ** -1`, by forward substitution on diagonal blocks that double in size.
 
     Given the inverses of the blocks of one size, a Newton step inside blocks of twice the size is exactly the
@@ -102,7 +102,7 @@ def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
     """
     i, j = iota(PAIRS, 0), iota(PAIRS, 1)
     identity = jnp.where(i == j, 1.0, 0.0)
-    _publish_split(parts, overlap)
+    publish_split(parts, overlap)
 
     def newton_step(inverse: Tile, block: jax.Array | int, parts: tuple[Ref, ...]) -> Tile:
         rounded = narrow(inverse)
@@ -115,12 +115,3 @@ def _invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
     inverse = identity - jnp.where((i ^ j) < 2, overlap, 0.0)
     inverse = lax.fori_loop(2, CHUNK.bit_length(), lambda level, x: newton_step(x, 1 << level, parts[:1]), inverse)
     return newton_step(inverse, CHUNK, parts)
-
-
-def _split(x: Tile) -> tuple[Tile, Tile]:
-    high = narrow(x)
-    return high, narrow(x - high.astype(jnp.float32))
-
-
-def _publish_split(parts: tuple[Ref, Ref], x: Tile) -> None:
-    publish(*zip(parts, _split(x), strict=True))

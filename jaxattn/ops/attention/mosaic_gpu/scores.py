@@ -1,0 +1,28 @@
+"""From a tile of dot products to the exponents of its softmax, which the kernels take in base 2."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxattn.ops.attention.mosaic_gpu.pipeline import Tile
+
+LOG2_E = math.log2(math.e)
+
+
+class Scoring(NamedTuple):
+    """A score is `squash(products)` times a positive number, which can wait until the top score is known."""
+
+    scale: float
+    softcap: float | None
+
+    def squash(self, products: Tile) -> Tile:
+        return products if self.softcap is None else jnp.tanh(products * (self.scale / self.softcap))
+
+    def through_squash(self, gradient: Tile, squashed: Tile) -> Tile:
+        """From the gradient of the scores to that of `scale * products`. What is masked is `-inf` in `squashed`."""
+        return gradient if self.softcap is None else gradient * jnp.maximum(1 - squashed * squashed, 0)
+
+    @property
+    def to_exponent(self) -> float:
+        return (self.softcap or self.scale) * LOG2_E
