@@ -5,7 +5,6 @@ and a block of the second takes 64 of them through every decay that `channels` f
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jaxtyping import Array, Int
 
 from jaxattn.ops.hopper import MATRIX, Ref, filled, iota, matmul, swizzled, transposed
 from jaxattn.ops.recurrence.mosaic_gpu import gates
-from jaxattn.ops.recurrence.mosaic_gpu.channels import LEVELS, Chosen, Indices, Undecayed, decay, straddling, to_middle
+from jaxattn.ops.recurrence.mosaic_gpu.channels import LEVELS, Chosen, Undecayed, decay, straddling, to_middle
 from jaxattn.ops.recurrence.mosaic_gpu.gradients import Gradients, Known, add_to_row, through_values
 from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     CHUNK,
@@ -96,7 +95,10 @@ def of_chunks(known: Known, undecayed: Undecayed, scale: float) -> Gradients:
             "strip": _Strip(*[buffer(CHUNK, WIDTH)] * 4, *[buffer(value, WIDTH)] * 2),
             "shared": jax.tree.map(buffer_for, shared),
             "decayed": (buffer(CHUNK, WIDTH), buffer(CHUNK, WIDTH)),
+            "spanned": buffer(*PAIRS),
             "terms": buffer(CHUNK, WIDTH),
+            # Registers have room for only one of the three sums.
+            "dq": swizzled((CHUNK, WIDTH), jnp.float32),
             "d_log_decay": swizzled((CHUNK, WIDTH), jnp.float32),
             "ready": plgpu.Barrier(num_arrivals=len(strip) + len(shared)),
         },
@@ -130,7 +132,9 @@ def _differentiate_channels(
     strip: _Strip,
     shared: _Shared,
     decayed: tuple[Ref, Ref],
+    spanned: Ref,
     terms: Ref,
+    dq: Ref,
     d_log_decay: Ref,
     ready: Ref,
 ) -> None:
@@ -141,55 +145,49 @@ def _differentiate_channels(
     fetch(ready, *((place.channels(x, channels), tile) for x, tile in zip(inputs[0], strip, strict=True)))
     fetch(ready, *zip(map(place.tile, inputs[1]), shared, strict=True))
     plgpu.barrier_wait(ready)
-    log2_decay = strip.high, strip.low
+    i, j = iota(PAIRS, 0), iota(PAIRS, 1)
 
-    def factors_of(spans: Callable[[Indices, Indices], Chosen]) -> Tile:
-        return decay(spans(iota(PAIRS, 0), iota(PAIRS, 1)), log2_decay)
+    def factors_of(chosen: Chosen) -> Tile:
+        publish((spanned, ones_where(chosen)))
+        return decay(spanned, (strip.high, strip.low))
 
-    def spread(spans: Callable[[Indices, Indices], Chosen], of_factors: Tile) -> None:
-        """Adds the gradient of each row's log factor to every token that the factor spans."""
+    def spread(of_factors: Tile) -> None:
+        """Adds the gradient of the latest factors' logarithms to every token that they span."""
         publish((terms, of_factors))
-        d_log_decay[...] = matmul(ones_where(spans(iota(PAIRS, 1), iota(PAIRS, 0))), terms, plus=read(d_log_decay))
-
-    def whole_chunk(token: Indices, _: Indices) -> Chosen:
-        return token >= 0
+        d_log_decay[...] = matmul(transposed(spanned), terms, plus=read(d_log_decay))
 
     d_log_decay[...] = filled(PAIRS, 0)
-    kept = factors_of(whole_chunk)
+    kept = factors_of(j >= 0)
     for start in range(0, strip.state.shape[0], CHUNK):
         state, d_state = (read(x.at[pl.ds(start, CHUNK)]) for x in (strip.state, strip.d_state))
-        spread(whole_chunk, kept * state * d_state)
+        spread(kept * state * d_state)
 
-    from_start = factors_of(jnp.greater_equal)
-    dq = scale * from_start * matmul(shared.d_out, strip.state)
+    from_start = factors_of(j <= i)
+    reading = scale * from_start * matmul(shared.d_out, strip.state)
     dk = scale_rows(from_start * matmul(shared.d_values, strip.state), -gates.for_rows(shared.table, gates.BETA))
-    spread(jnp.greater_equal, dq * read(strip.q) + dk * read(strip.k))
+    spread(reading * read(strip.q) + dk * read(strip.k))
+    diagonal = narrow(jnp.where(i == j, read(shared.d_qk), 0.0))
+    dq[...], dk = matmul(diagonal, strip.k, plus=reading), matmul(diagonal, strip.q, plus=dk)
 
-    writing = factors_of(jnp.less) * matmul(shared.written, strip.d_state)
+    writing = factors_of(j > i) * matmul(shared.written, strip.d_state)
     dk += writing
-    spread(jnp.less, writing * read(strip.k))
+    spread(writing * read(strip.k))
 
-    diagonal = narrow(jnp.where(iota(PAIRS, 0) == iota(PAIRS, 1), read(shared.d_qk), 0.0))
-    dq, dk = matmul(diagonal, strip.k, plus=dq), matmul(diagonal, strip.q, plus=dk)
-
-    def add_level(level: Int[Array, ""], sums: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
-        dq, dk = sums
-        spans = functools.partial(to_middle, level=level)
-
+    def add_level(level: Int[Array, ""], dk: Tile) -> Tile:
         def chosen(pairs: Ref) -> Tile:
             return jnp.where(straddling(level), plgpu.load(pairs, layout=MATRIX), 0.0)
 
-        factors = factors_of(spans)
+        factors = factors_of(to_middle(level))
         publish(*((tile, read(x) * factors) for tile, x in zip(decayed, (strip.q, strip.k), strict=True)))
         of_q = factors * matmul(chosen(shared.d_qk), decayed[1])
-        dq += of_q
+        dq[...] = read(dq) + of_q
         publish((terms, of_q * read(strip.q)))
         of_k = matmul(chosen(transposed(shared.d_qk)), decayed[0])
         of_k = factors * matmul(chosen(shared.d_kk), decayed[1], plus=of_k)
-        spread(spans, read(terms) + of_k * read(strip.k))
-        return dq, dk + of_k
+        spread(read(terms) + of_k * read(strip.k))
+        return dk + of_k
 
-    dq, dk = lax.fori_loop(0, LEVELS, add_level, (dq, dk))
-    strip.q[...], strip.k[...] = narrow(dq), narrow(dk)
+    dk = lax.fori_loop(0, LEVELS, add_level, dk)
+    strip.q[...], strip.k[...] = narrow(read(dq)), narrow(dk)
     send(*zip((strip.q, strip.k, d_log_decay), (place.channels(x, channels) for x in outputs), strict=True))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -45,7 +45,6 @@ LEVELS = CHUNK.bit_length() - 1
 _FORGETS = -1000.0
 
 Chosen = Bool[Array, "size size"]
-Indices = Int[Array, "size size"]
 
 
 class Undecayed(NamedTuple):
@@ -94,14 +93,14 @@ def solve(operands: Operands, log_decay: Tokens, save: bool) -> tuple[Operands, 
     return operands, results.inverse, Undecayed(q, k, parts, results.key_pairs)
 
 
-def decay(spanned: Chosen, log2_decay: tuple[Ref, Ref]) -> Tile:
-    """For each row, the product of the decays of the tokens that it has chosen."""
-    chosen = ones_where(spanned)
-    return jnp.exp2(sum_of_products(*((chosen, part) for part in log2_decay)))
+def decay(spanned: Tile | Ref, log2_decay: tuple[Ref, Ref]) -> Tile:
+    """For each row, the product of the decays of the tokens at which it has a one."""
+    return jnp.exp2(sum_of_products(*((spanned, part) for part in log2_decay)))
 
 
-def to_middle(token: Indices, other: Indices, level: Int[Array, ""]) -> Chosen:
-    """Whether `other`'s decay lies between `token` and the middle of its block of `2 << level` tokens."""
+def to_middle(level: Int[Array, ""]) -> Chosen:
+    """For each token, those whose decays lie between it and the middle of its block of `2 << level` tokens."""
+    token, other = iota(PAIRS, 0), iota(PAIRS, 1)
     middle = (token >> level | 1) << level
     return (jnp.minimum(middle, token + 1) <= other) & (other < jnp.maximum(middle, token + 1))
 
@@ -130,7 +129,7 @@ def _solve_chunk(
     i, j = iota(PAIRS, 0), iota(PAIRS, 1)
 
     def add_level(level: Int[Array, ""], pairs: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
-        factors = decay(to_middle(iota(PAIRS, 0), iota(PAIRS, 1), level), log2_decay)
+        factors = decay(ones_where(to_middle(level)), log2_decay)
         publish(*((tile, read(x) * factors) for tile, x in zip(decayed, (q, k), strict=True)))
         chosen = straddling(level)
         qk, kk = (matmul(tile, transposed(decayed[1])) for tile in decayed)
@@ -148,10 +147,10 @@ def _solve_chunk(
     high, low = split(qk)
     parts[0][...] = narrow(sum_of_products((low, inverse_parts[0]), (high, inverse_parts[1]), (high, inverse_parts[0])))
 
-    publish_split(decayed, read(k) * decay(j > i, log2_decay))
+    publish_split(decayed, read(k) * decay(ones_where(j > i), log2_decay))
     left = [transposed(part) for part in inverse_parts]
     decayed[0][...] = narrow(sum_of_products((left[1], decayed[0]), (left[0], decayed[1]), (left[0], decayed[0])))
-    from_start = decay(j <= i, log2_decay)
+    from_start = decay(ones_where(j <= i), log2_decay)
     q[...], k[...] = narrow(read(q) * from_start), narrow(read(k) * from_start)
 
     tiles = q, k, parts[0], decayed[0], inverse_parts[0]
