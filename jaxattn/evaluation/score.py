@@ -6,10 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxattn.data.batches import Batch, Rows
 from jaxattn.devices import Devices
+from jaxattn.errors import InputError
+from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.loss import token_scores
 from jaxattn.model import Model, Weights
 
@@ -23,27 +25,52 @@ class Score(NamedTuple):
     bytes: int
 
 
+class Tally(NamedTuple):
+    """Sums over the scored tokens at each position."""
+
+    nats: Float[np.ndarray, " positions"]
+    hits: Float[np.ndarray, " positions"]
+    tokens: Float[np.ndarray, " positions"]
+    bytes: Float[np.ndarray, " positions"]
+
+    def score(self, begin: int = 0, end: int | None = None) -> Score:
+        nats, hits, tokens, size = (float(sums[begin:end].sum()) for sums in self)
+        # A token that only completes a character has no bytes of its own.
+        bits_per_byte = nats / math.log(2) / max(size, 1)
+        return Score(nats / tokens, float(np.exp(nats / tokens)), bits_per_byte, hits / tokens, int(tokens), int(size))
+
+
 class Scorer:
     """Compiled once, for any weights of one model."""
 
     def __init__(self, model: Model, devices: Devices, batch: int, *, packed: bool) -> None:
-        def row_sums(weights: Weights, batch: Batch) -> Float[Array, "batch 2"]:
+        def scores(weights: Weights, batch: Batch) -> tuple[Float[Array, "batch last"], Bool[Array, "batch last"]]:
             trained = model.with_weights(weights)
             hidden, _ = trained.hidden(batch.inputs, batch.segment_ids if packed else None, phase="inference")
-            scores = token_scores(trained, hidden, jnp.maximum(batch.targets, 0))
-            return jnp.stack([jnp.where(batch.scored, score, 0.0).sum(1) for score in scores], axis=1)
+            return token_scores(trained, hidden[:, -batch.targets.shape[1] :], jnp.maximum(batch.targets, 0))
 
-        self._row_sums = jax.jit(devices.on_shares(row_sums, summed=False))
-        self._devices, self._batch = devices, devices.rows_to_hold(batch)
+        self._scores, self._vocab_size = jax.jit(devices.on_shares(scores, summed=False)), model.size.vocab_size
+        self._devices, self.batch = devices, devices.rows_to_hold(batch)
 
     def __call__(self, weights: Weights, rows: Rows, most_tokens: int | None = None) -> Score:
-        weights, sample = jax.device_put(weights, self._devices.everywhere), rows.sample(most_tokens)
-        sums, tokens, text_bytes = np.zeros(2), 0, 0
-        for chosen in np.split(sample, range(self._batch, len(sample), self._batch)):
-            batch = rows.read(chosen)
-            sums += np.asarray(self._row_sums(weights, self._devices.shard(batch, self._batch))).sum(0, dtype=float)
-            tokens += int(batch.scored.sum())
-            text_bytes += rows.text_bytes(chosen)
-        nats, hits = map(float, sums)
-        loss = nats / tokens
-        return Score(loss, float(np.exp(loss)), nats / math.log(2) / text_bytes, hits / tokens, tokens, text_bytes)
+        return self.tally(weights, Excerpt(rows, most_tokens)).score()
+
+    def tally(self, weights: Weights, excerpt: Excerpt) -> Tally:
+        weights, sums = jax.device_put(weights, self._devices.everywhere), np.zeros((4, excerpt.rows.length + 1))
+        for batch, positions, sizes in excerpt.passages(self.batch):
+            nats, hits = self.tokens(weights, batch, excerpt.first_column)
+            scored = batch.scored
+            for total, values in zip(sums, (nats, hits, scored, sizes), strict=True):
+                total += np.bincount(positions[scored], values[scored], len(total))
+        return Tally(*sums)
+
+    def tokens(
+        self, weights: Weights, batch: Batch, first_column: int = 0
+    ) -> tuple[Float[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
+        """Each target's loss, and whether it is the likeliest token. No logits are made before `first_column`."""
+        if (largest := max(batch.inputs.max(), batch.targets.max())) >= self._vocab_size:
+            raise InputError(f"the tokenizer gave token {largest}, but the model has only {self._vocab_size:,}")
+        shares = self._devices.shard(batch._replace(targets=batch.targets[:, first_column:]), self.batch)
+        widths = [(0, 0), (first_column, 0)]
+        nats, hits = (np.pad(np.asarray(x)[: len(batch.inputs)], widths) for x in self._scores(weights, shares))
+        return nats, hits

@@ -58,6 +58,7 @@ class GroupedHeads(SoftmaxMixer):
 
 class Attention(GroupedHeads):
     kind = "attention"
+    windowed_kind = "window"
     Config: ClassVar[type[AttentionConfig]] = AttentionConfig
 
     def __init__(self, config: AttentionConfig, size: Size, *, rngs: nnx.Rngs) -> None:

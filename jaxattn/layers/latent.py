@@ -85,6 +85,7 @@ class LatentAttention(Absorbed):
     """Decodes in the absorbed form. A whole sequence is cheaper with each head's keys and values written out."""
 
     kind = "mla"
+    windowed_kind = "mla-window"
     Config: ClassVar[type[LatentConfig]] = LatentConfig
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:

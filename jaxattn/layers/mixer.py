@@ -45,6 +45,12 @@ class MixerConfig(Section):
         """The same mixer, reading the whole past. It may have fewer parameters, but no others."""
         return self
 
+    def windowed(self, window: int, sink_tokens: int) -> "MixerConfig | None":
+        """The same attention under that mask in place of its own. None for a mixer that can't take a mask."""
+        dense = self.dense()
+        kind = vars(MIXERS[dense.kind]).get("windowed_kind")
+        return dense.as_kind(kind, window=window, sink_tokens=sink_tokens) if kind else None
+
     def as_kind(self, kind: str, **changes: Any) -> "MixerConfig":
         """Another mixer's config, with every key that the two share."""
         schema = MIXERS[kind].Config
@@ -65,6 +71,8 @@ class Mixer(nnx.Module, abc.ABC):
     kind: ClassVar[str]
     Config: ClassVar[type[MixerConfig]] = MixerConfig
     has_dense_phase: ClassVar[bool] = False
+    # The kind that is this one with a window. A subclass, which computes something else, doesn't inherit it.
+    windowed_kind: ClassVar[str | None] = None
     # Attributes whose parameters take no weight decay. Vectors never do.
     no_decay: ClassVar[tuple[str, ...]] = ()
     # Attributes whose parameters learn from the auxiliary losses alone.
@@ -83,6 +91,10 @@ class Mixer(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]: ...
+
+    def first_token_mass(self, x: Activations, context: Context) -> Float[Array, "batch time heads"] | None:
+        """The share of each query's attention that its document's first token gets. None without a softmax."""
+        return None
 
     def init_cache(self, batch: int, max_length: int) -> PyTree:
         raise InputError(f"the {self.kind!r} mixer can't decode: it has no init_cache and extend")

@@ -43,9 +43,18 @@ class SoftmaxMixer(Mixer):
     def attend(self, q: PerHead, entries: Entries, **keywords: Any) -> Any:
         return ops.attention(q, entries[0], entries[-1], scale=self.scale, **keywords)
 
+    def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
+        """Attention over a whole sequence, under this mixer's mask."""
+        return self.attend(q, entries, segment_ids=context.segment_ids, backend=self.config.backend)
+
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
-        out = self.attend(*self.project(x, context), segment_ids=context.segment_ids, backend=self.config.backend)
-        return self.finish(out, x), {}
+        return self.finish(self.read(*self.project(x, context), x, context), x), {}
+
+    def first_token_mass(self, x: Activations, context: Context) -> Float[Array, "batch time heads"]:
+        # With values of one at the first token and zero elsewhere, the output is that token's weight.
+        q, entries = self.project(x, context)
+        values = jnp.broadcast_to((context.positions == 0)[..., None, None], entries[-1].shape).astype(q.dtype)
+        return self.read(q, (entries[0], values), x, context)[..., 0]
 
     def empty(self, batch: int, slots: int) -> Entries:
         return tuple(jnp.zeros((batch, slots, *shape), self.dtype) for shape in self.entry_shapes)

@@ -17,7 +17,7 @@ from jaxattn.layers.mixer import Activations, AuxLosses, Context, Flops, Lengths
 from jaxattn.layers.parts import projection, projection_flops, split_heads
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.size import Heads, Size
-from jaxattn.layers.softmax import Entries, SoftmaxMixer, store
+from jaxattn.layers.softmax import Entries, PerHead, SoftmaxMixer, store
 
 # The `index_q`, `index_k` and `index_w` of the sparse ops.
 Index = tuple[Array, Array, Array]
@@ -94,6 +94,11 @@ class Selective(SoftmaxMixer):
         if context.phase != "inference":
             losses["indexer_kl"] = ops.indexer_loss(*index, q, k, indices=indices, scale=self.scale, lse=lse, **shared)
         return self.finish(out, x), losses
+
+    def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
+        index, top_k = self.indexer(self.query_source(x), x, context), min(self.config.top_k, x.shape[1])
+        indices = ops.select_tokens(*index, top_k=top_k, segment_ids=context.segment_ids)
+        return ops.sparse_attention(q, entries[0], entries[-1], indices, scale=self.scale)
 
     def init_cache(self, batch: int, max_length: int) -> SparseCache:
         return SparseCache(self.empty(batch, max_length), jnp.zeros((batch, max_length, self.indexer.dim), self.dtype))

@@ -9,8 +9,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxattn import ops
 from jaxattn.layers.attention import Attention, AttentionConfig
-from jaxattn.layers.mixer import Activations, AuxLosses, Context, MixerConfig
-from jaxattn.layers.softmax import Entries, PerHead, store
+from jaxattn.layers.latent import Absorbed, LatentConfig
+from jaxattn.layers.mixer import Activations, Context, MixerConfig
+from jaxattn.layers.softmax import Entries, PerHead, SoftmaxMixer, store
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.softmax import masked_softmax
 
@@ -18,7 +19,7 @@ from jaxattn.ops.softmax import masked_softmax
 Part = tuple[PerHead, Float[Array, "batch time heads"]]
 
 
-class WindowConfig(AttentionConfig):
+class ReachConfig(MixerConfig):
     window: PositiveInt
     window_scale: PositiveFloat = 1.0  # multiplies `model.window`, but not the mixer's own
     sink_tokens: NonNegativeInt = 0
@@ -27,15 +28,12 @@ class WindowConfig(AttentionConfig):
 
     @model_validator(mode="after")
     def _positions_are_defined(self) -> Self:
-        if self.cache_positions and (self.global_every or self.softcap):
+        if self.cache_positions and (self.global_every or getattr(self, "softcap", None)):
             raise ValueError("cache_positions can't be combined with global_every or softcap")
         return self
 
     def rescaled(self, inherited: set[str]) -> Self:
         return self.replace(window=max(1, round(self.window * self.window_scale))) if "window" in inherited else self
-
-    def dense(self) -> MixerConfig:
-        return self.as_kind("attention")
 
     @property
     def span(self) -> tuple[str, int]:
@@ -49,28 +47,36 @@ class WindowConfig(AttentionConfig):
         return sinks + (-(-count // self.global_every) + (-self.sink_tokens // self.global_every)).clip(0)
 
 
+class WindowConfig(ReachConfig, AttentionConfig):
+    def dense(self) -> MixerConfig:
+        return self.as_kind("attention")
+
+
+class WindowLatentConfig(ReachConfig, LatentConfig):
+    def dense(self) -> MixerConfig:
+        return self.as_kind("mla")
+
+
 class WindowCache(NamedTuple):
     ring: Entries  # position p is in slot p % slots
     lasting: Entries  # in order
 
 
-class WindowAttention(Attention):
-    kind = "window"
-    Config = WindowConfig
+class Windowed(SoftmaxMixer):
+    """Turns any softmax mixer's attention into attention over a window."""
 
-    def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
-        config, (q, entries) = self.config, self.project(x, context)
+    def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
+        config = self.config
         keywords = {"window": config.window, "segment_ids": context.segment_ids, "backend": config.backend}
         if not (config.cache_positions and config.sink_tokens):
-            out = self.attend(q, entries, sink_tokens=config.sink_tokens, global_every=config.global_every, **keywords)
-            return self.finish(out, x), {}
+            return self.attend(q, entries, sink_tokens=config.sink_tokens, global_every=config.global_every, **keywords)
         positions, sinks = context.positions[..., None], jnp.arange(config.sink_tokens)
         visible = (sinks <= positions - config.window) & context.real[..., None]
         slots = jnp.where(visible, jnp.arange(x.shape[1])[:, None] - positions + sinks, -1)
         slots = jnp.broadcast_to(slots, (*x.shape[:2], len(sinks)))
-        k, v = entries
+        k, v = entries[0], entries[-1]
         far = ops.sparse_attention(self._far_query(q, x, context), k, v, slots, scale=self.scale, return_lse=True)
-        return self.finish(_joined(self.attend(q, entries, return_lse=True, **keywords), far), x), {}
+        return _joined(self.attend(q, entries, return_lse=True, **keywords), far)
 
     def init_cache(self, batch: int, max_length: int) -> WindowCache:
         ring = min(max_length, self.config.window)
@@ -108,7 +114,7 @@ class WindowAttention(Attention):
 
     def _read_first(self, q: PerHead, entries: Entries, counts: Int[Array, "batch time"]) -> Part:
         """Each query attends to so many of the first entries."""
-        (k, v), softcap = entries, self.config.softcap
+        k, v, softcap = entries[0], entries[-1], getattr(self.config, "softcap", None)
         scores = self.scale * contract("btngd,bsnd->btngs", q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]), k)
         if softcap:
             scores = softcap * jnp.tanh(scores / softcap)
@@ -121,6 +127,16 @@ class WindowAttention(Attention):
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         lasting = np.diff(self.config.lasting(np.arange(length + 1))) > 0
         return np.tri(length) * (lasting | ~np.tri(length, k=-self.config.window, dtype=bool))
+
+
+class WindowAttention(Windowed, Attention):
+    kind = "window"
+    Config = WindowConfig
+
+
+class WindowLatentAttention(Windowed, Absorbed):
+    kind = "mla-window"
+    Config = WindowLatentConfig
 
 
 def _joined(near: Part, far: Part) -> PerHead:

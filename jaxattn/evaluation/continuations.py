@@ -1,0 +1,56 @@
+"""How likely a model finds given answers to given prompts."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxattn.data.batches import Batch
+from jaxattn.devices import Devices
+from jaxattn.evaluation.score import Scorer
+from jaxattn.model import Model
+
+# A prompt of at least one token, and its answer.
+Pair = tuple[Sequence[int], Sequence[int]]
+
+
+class Likelihood(NamedTuple):
+    log_likelihood: float  # in nats
+    greedy: bool  # whether greedy decoding gives the answer
+
+
+def likelihoods(model: Model, pairs: Sequence[Pair], batch: int, devices: Devices) -> list[Likelihood]:
+    """Pairs are packed as documents into rows as long as the longest, so one compiled shape serves them all."""
+    sizes = {number: len(prompt) + len(answer) - 1 for number, (prompt, answer) in enumerate(pairs) if len(answer)}
+    length = room = max(sizes.values(), default=0)
+    rows: list[list[int]] = []
+    for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if not rows or sizes[number] > room:
+            rows.append([])
+            room = length
+        rows[-1].append(number)
+        room -= sizes[number]
+
+    scorer, weights = Scorer(model, devices, batch, packed=True), jax.device_put(model.weights(), devices.everywhere)
+    nats, misses = np.zeros((2, len(pairs)))
+    for some in itertools.batched(rows, scorer.batch):
+        packed = _packed(pairs, some, length)
+        losses, hits = (scores[packed.scored] for scores in scorer.tokens(weights, packed))
+        np.add.at(nats, packed.segment_ids[packed.scored], losses)
+        np.add.at(misses, packed.segment_ids[packed.scored], ~hits)
+    return [Likelihood(-float(loss), not missed) for loss, missed in zip(nats, misses, strict=True)]
+
+
+def _packed(pairs: Sequence[Pair], rows: Sequence[list[int]], length: int) -> Batch:
+    """A pair's segment id is its number."""
+    inputs, targets, segment_ids = np.full((3, len(rows), length), -1, np.int32)
+    for row, numbers in enumerate(rows):
+        end = 0
+        for number in numbers:
+            prompt, answer = pairs[number]
+            begin, end = end, end + len(prompt) + len(answer) - 1
+            inputs[row, begin:end], segment_ids[row, begin:end] = [*prompt, *answer[:-1]], number
+            targets[row, end - len(answer) : end] = answer
+    return Batch(inputs, targets, segment_ids)

@@ -1,0 +1,72 @@
+"""Which tokens of a text are scored, and what the model reads before each."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxattn.data.batches import Batch, Rows
+from jaxattn.errors import InputError
+
+PerToken = Int[np.ndarray, "batch time"]
+
+
+class Passage(NamedTuple):
+    batch: Batch
+    positions: PerToken  # of each target, in the part of its document that its row holds
+    sizes: PerToken  # each target's bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Excerpt:
+    """Some of the rows. Whatever the start token does, row `r` holds the text's tokens from `r * length` on."""
+
+    rows: Rows
+    most_tokens: int | None = None  # an even sample of about this many
+    sequences: int | None = None  # or the first so many rows
+    score_from: int = 0  # a row's earlier tokens are only read
+    # What the start token comes before. With "nothing", a document's first token has no context and isn't scored.
+    starts: Literal["documents", "documents and rows", "nothing"] = "documents"
+
+    def __post_init__(self) -> None:
+        if self.most_tokens and self.sequences:
+            raise InputError("--tokens and --sequences both choose the rows; give only one")
+        if self.score_from >= self.rows.length:
+            raise InputError(f"--score-from {self.score_from} leaves nothing of a row of {self.rows.length} tokens")
+
+    @property
+    def chosen(self) -> Int[np.ndarray, " rows"]:
+        return np.arange(min(self.sequences, len(self.rows))) if self.sequences else self.rows.sample(self.most_tokens)
+
+    @property
+    def first_column(self) -> int:
+        """No earlier one has a target."""
+        return max(0, self.score_from - (self.starts == "nothing"))
+
+    def passages(self, batch: int) -> Iterator[Passage]:
+        chosen, scored = self.chosen, False
+        for rows in np.split(chosen, range(batch, len(chosen), batch)):
+            if (passage := self._read(rows)).batch.scored.any():
+                scored = True
+                yield passage
+        if not scored:
+            raise InputError(f"nothing to score: no row has a token to predict from its place {self.score_from} on")
+
+    def _read(self, rows: Int[np.ndarray, " batch"]) -> Passage:
+        (inputs, targets, segment_ids), stream, length = self.rows.read(rows), self.rows.stream, self.rows.length
+        columns, ahead = np.arange(length), int(self.starts == "nothing")
+        places = rows.astype(np.int64)[:, None] * length + columns + ahead
+        if self.starts == "documents and rows":
+            inputs[:, 0] = self.rows.start_token
+        if ahead:
+            following = stream.tokens["id"][places % len(stream.tokens)].astype(np.int32)
+            documents = stream.starts.searchsorted(places, "right") - 1
+            continues = (places < len(stream.tokens)) & (stream.starts[documents] != places)
+            inputs, targets = targets, np.where(continues, following, -1)
+        targets = np.where((columns + ahead) % length >= self.score_from, targets, -1)
+        begins = np.maximum.accumulate(columns * (segment_ids != np.roll(segment_ids, 1, axis=1)), axis=1)
+        # A task's answer counts as one byte.
+        sizes = np.ones_like(places) if stream.examples else stream.tokens["bytes"][places % len(stream.tokens)]
+        return Passage(Batch(inputs, targets, segment_ids), columns - begins + ahead, sizes)

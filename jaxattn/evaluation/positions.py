@@ -1,0 +1,32 @@
+"""How the loss changes as a model sees more of a document."""
+
+import itertools
+
+import numpy as np
+
+from jaxattn.data.batches import Rows
+from jaxattn.devices import Devices
+from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.score import Scorer, Tally
+from jaxattn.model import Model
+
+
+def loss_by_position(
+    model: Model, rows: Rows, most_tokens: int | None = None, *, batch: int = 8, devices: Devices | None = None
+) -> list[dict[str, float]]:
+    """`spans` for an even sample of the rows. Rows longer than those of training show the loss beyond it."""
+    scorer = Scorer(model, devices or Devices(), batch, packed=rows.packed)
+    return spans(scorer.tally(model.weights(), Excerpt(rows, most_tokens)))
+
+
+def spans(tally: Tally, training_length: int | None = None) -> list[dict[str, float]]:
+    """A `Score` for each span of positions that has tokens, from `first` to `last`. They double in size."""
+    length = len(tally.tokens) - 1
+    edges = {0, length + 1, *(1 << power for power in range((length - 1).bit_length()))}
+    if training_length and training_length < length:
+        edges.add(training_length)
+    return [
+        {"first": begin + int(used[0]), "last": begin + int(used[-1])} | tally.score(begin, end)._asdict()
+        for begin, end in itertools.pairwise(sorted(edges))
+        if len(used := np.flatnonzero(tally.tokens[begin:end]))
+    ]

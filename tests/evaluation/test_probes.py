@@ -1,0 +1,146 @@
+"""The needle test, the first token's attention, and forced masks."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn.data.batches import Rows
+from jaxattn.data.tokenizer import Bytes
+from jaxattn.devices import Devices
+from jaxattn.errors import InputError
+from jaxattn.evaluation import needle
+from jaxattn.evaluation.continuations import Likelihood
+from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.first_token import first_token_mass
+from jaxattn.evaluation.masks import with_mask
+from jaxattn.layers.attention import Attention, AttentionConfig
+from jaxattn.layers.mixer import Context
+from jaxattn.model import Model
+from tests.evaluation.subjects import TEXT, stream_of
+from tests.models import random_model, random_tokens, relative_error, tiny_config, tiny_model
+
+slow = pytest.mark.slow
+PROSE = Rows(stream_of(list(TEXT.encode())), 96, Bytes.start)
+
+
+def test_a_model_that_copies_the_key_finds_every_needle(monkeypatch):
+    texts = []
+
+    def copier(model, pairs, batch, devices):
+        for prompt, answer in pairs:
+            texts.append(bytes([*prompt, *answer]))
+            found = b" The key is" + bytes(answer) + b"." in bytes(prompt)
+            yield Likelihood(-1.0 if found else -20.0, found)
+
+    monkeypatch.setattr(needle, "likelihoods", lambda *arguments: list(copier(*arguments)))
+    cells = needle.needle_grid(None, PROSE, Bytes(), depths=[0, 1], trials=1)
+    assert cells == [{"length": n, "depth": depth, "gain": 19, "exact_match": 1} for n in (48, 96) for depth in (0, 1)]
+    assert list(map(len, texts)) == [48] * 4 + [96] * 4
+    question = texts[0][-18:]
+    assert texts[0] == b"\xff" + question + b"." + TEXT[19:29].encode() + question
+    assert texts[2] == b"\xff" + TEXT[:10].encode() + question + b"." + question
+    assert np.flatnonzero(np.array(list(texts[0])) != list(texts[1])).tolist() == [13, 14, 15, 16, 17, 18]
+
+
+def test_a_needle_beyond_the_window_gains_nothing():
+    model = tiny_model("window", "model.vocab_size=256", "model.window=24")
+    far, near = cells = needle.needle_grid(model, PROSE, Bytes(), [64], [0, 1], trials=2)
+    assert json.loads(json.dumps(cells)) == cells
+    assert abs(far["gain"]) < 1e-5 and abs(near["gain"]) > 1e-2
+    assert far["exact_match"] == near["exact_match"] == 0
+
+
+@slow
+def test_the_needle_grid_does_not_depend_on_the_batching():
+    model = tiny_model("deltanet-hybrid", "model.vocab_size=256")
+    one = needle.needle_grid(model, PROSE, Bytes(), batch=1, devices=Devices(jax.devices()[:1]))
+    assert needle.needle_grid(model, PROSE, Bytes(), batch=6) == [pytest.approx(cell, abs=1e-4) for cell in one]
+
+
+def test_rows_too_short_for_a_needle():
+    model, short = tiny_model("full"), Rows(PROSE.stream, 37, Bytes.start)
+    assert needle.needle_grid(model, short, Bytes()) == []
+    with pytest.raises(InputError, match="need 38 tokens, and don't fit in 37"):
+        needle.needle_grid(model, short, Bytes(), [37])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "share"),
+    [
+        ("streaming", lambda seen: 1 / min(seen, 8)),
+        ("deepseek-v3.2", lambda seen: (seen <= 4) / seen),  # ties go to the later token
+        pytest.param("window", lambda seen: (seen <= 4) / seen, marks=slow),
+        pytest.param("mla", lambda seen: 1 / seen, marks=slow),
+        pytest.param("dsa", lambda seen: (seen <= 4) / seen, marks=slow),
+    ],
+)
+def test_equal_scores_give_the_first_token_an_equal_share(architecture, share):
+    model = tiny_model(architecture)
+    model = model.with_weights({name: w * (".q." not in name) for name, w in model.weights().items()})
+    rows = Rows(stream_of(*np.split(random_tokens(36), [12, 15, 24])), 12, 0)
+    expected = np.mean([share(seen) for size in (12, 3, 9, 12) for seen in range(2, size + 1)])
+    assert first_token_mass(model, Excerpt(rows), batch=2) == [pytest.approx(expected, rel=1e-5)]
+
+
+@pytest.mark.parametrize(("batch", "devices"), [(3, 2), pytest.param(1, 1, marks=slow)])
+def test_the_first_token_mass_is_the_softmax_weight(batch, devices):
+    config = tiny_config("deltanet-hybrid")
+    model, tokens = random_model(config.replace(pattern=config.pattern[::-1])), random_tokens(3, 8)
+    block, context = model.blocks[0], Context(None, np.arange(8)[None], "inference")
+    project = jax.jit(lambda inputs: block.mixer.project(block.mixer_norm(model.embed(inputs, context)), context))
+    q, (k, _) = project(np.insert(tokens[:, :-1], 0, 31, axis=1))
+    weights = np.exp(np.einsum("bthd,bsd->bhts", q, k[:, :, 0]) * 8**-0.5) * np.tri(8)
+    expected = (weights[..., 0] / weights.sum(-1))[..., 3:].mean()
+
+    excerpt = Excerpt(Rows(stream_of(*tokens), 8, 31), score_from=3)
+    masses = first_token_mass(model, excerpt, batch=batch, devices=Devices(jax.devices()[:devices]))
+    assert masses == [pytest.approx(expected, rel=1e-5), None]
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["deepseek-v3.2", "longformer", *(pytest.param(name, marks=slow) for name in ("full", "mla", "dsa"))],
+)
+def test_a_forced_mask_shows_the_sinks_and_the_window(architecture):
+    config = tiny_config(architecture)
+    weights, tokens = random_model(config).weights(), random_tokens(1, 12)
+    masked = Model.abstract(with_mask(config, 3, 2, None)).with_weights(weights)
+    dense = Model.abstract(config.with_mixers(lambda mixer: mixer.dense())).with_weights(weights)
+    logits = np.asarray(masked(np.concatenate([tokens, (tokens + np.eye(12, dtype=np.int32)) % 32])))
+    assert np.flatnonzero(np.abs(logits[1:, -1] - logits[0, -1]).max(-1) > 1e-5).tolist() == [0, 1, 9, 10, 11]
+    assert relative_error(logits[0, :5], dense(tokens)[0, :5]) < 1e-5
+
+
+def test_a_mask_changes_only_the_layers_that_can_take_it():
+    hybrid = tiny_config("kimi-linear")
+    masked = with_mask(hybrid, 7, 0, None)
+    assert masked.spans == [("window", 7)] and masked.mixer(hybrid.layers[0]) == hybrid.mixer(hybrid.layers[0])
+    assert with_mask(tiny_config("gpt-oss"), 7, 0, None).spans == [("window", 7)]
+    for architecture in ("dsa", "deepseek-v3.2"):
+        assert with_mask(tiny_config(architecture), None, 0, 9).spans == [("top_k", 9)]
+
+
+class Variant(Attention):
+    kind = "test-variant"
+
+
+def test_a_plugin_is_not_swapped_for_the_attention_that_it_extends():
+    config = AttentionConfig(kind=Variant.kind, heads=1, kv_heads=1, head_dim=8)
+    assert config.windowed(4, 0) is None
+    assert config.replace(kind="attention").windowed(4, 0).span == ("window", 4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mask", "message"),
+    [
+        ("mamba2", (4, 0, None), "--window needs a layer with softmax attention .* has only mamba2"),
+        ("window", (None, 0, 4), "--top-k needs a layer with an indexer"),
+        ("full", (None, 4, None), "--sink-tokens needs --window"),
+        ("dsa", (4, 0, 4), "can't be combined with --top-k"),
+    ],
+)
+def test_a_mask_that_cannot_apply_is_refused(architecture, mask, message):
+    with pytest.raises(InputError, match=message):
+        with_mask(tiny_config(architecture), *mask)

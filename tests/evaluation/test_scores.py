@@ -1,0 +1,92 @@
+"""Every token is scored once, from its own document, however the rows are batched."""
+
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxattn.data.batches import Rows
+from jaxattn.devices import Devices
+from jaxattn.errors import InputError
+from jaxattn.evaluation.continuations import likelihoods
+from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.positions import loss_by_position
+from jaxattn.evaluation.score import Scorer
+from tests.evaluation.subjects import log_probabilities, losses, stream_of
+from tests.models import random_tokens, tiny_model
+
+LENGTH, START = 12, 31
+DOCUMENTS = np.split(random_tokens(53), [5, 6, 24, 45])
+ROWS = Rows(stream_of(*DOCUMENTS), LENGTH, START)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("full")
+
+
+@settings(deadline=None, max_examples=60)
+@given(
+    sizes=st.lists(st.integers(2, 20), min_size=1, max_size=5),
+    length=st.integers(1, 9),
+    batch=st.integers(1, 4),
+    score_from=st.integers(0, 8),
+    starts=st.sampled_from(["documents", "documents and rows", "nothing"]),
+)
+def test_every_token_is_a_target_once(sizes, length, batch, score_from, starts):
+    ids, score_from = np.arange(sum(sizes)), score_from % length
+    stream = stream_of(*np.split(ids, np.cumsum(sizes)[:-1]))
+    excerpt = Excerpt(Rows(stream, length, 255), score_from=score_from, starts=starts)
+    expected = [id for id in ids if id % length >= score_from and not (starts == "nothing" and id in stream.starts)]
+    if not expected:
+        with pytest.raises(InputError, match="nothing to score"):
+            list(excerpt.passages(batch))
+        return
+    seen = []
+    for (inputs, targets, _), positions, sizes, scored in ((*p, p.batch.scored) for p in excerpt.passages(batch)):
+        assert not scored[:, : excerpt.first_column].any()
+        seen += zip(inputs[scored], targets[scored], positions[scored], sizes[scored], strict=True)
+    assert [target for _, target, _, _ in seen] == expected
+    for before, target, position, size in seen:
+        opens = target in stream.starts or (starts == "documents and rows" and target % length == 0)
+        row_start = (target - (starts == "nothing")) // length * length
+        assert before == (255 if opens else target - 1)
+        assert position == target - max(row_start, stream.starts[stream.starts <= target][-1])
+        assert size == target % 3 + 1
+
+
+@pytest.mark.parametrize(("batch", "devices"), [(1, 1), (3, 2), pytest.param(8, 2, marks=pytest.mark.slow)])
+def test_loss_by_position_is_that_of_each_piece_alone(model, batch, devices):
+    ids, starts, expected = np.concatenate(DOCUMENTS), ROWS.stream.starts, [[] for _ in range(LENGTH)]
+    for begin, end in itertools.pairwise(sorted({*starts, *range(0, len(ids), LENGTH), len(ids)})):
+        piece = [START if begin in starts else ids[begin - 1], *ids[begin:end]]
+        for position, loss in enumerate(losses(model, piece, LENGTH)):
+            expected[position].append(loss)
+
+    spans = loss_by_position(model, ROWS, batch=batch, devices=Devices(jax.devices()[:devices]))
+    assert json.loads(json.dumps(spans)) == spans
+    assert [(span["first"], span["last"]) for span in spans] == [(0, 0), (1, 1), (2, 3), (4, 7), (8, 11)]
+    assert sum(span["bytes"] for span in spans) == (ids % 3 + 1).sum()
+    for span in spans:
+        inside = np.concatenate(expected[span["first"] : span["last"] + 1])
+        assert (span["tokens"], span["loss"]) == (len(inside), pytest.approx(inside.mean(), rel=1e-5))
+
+
+def test_a_token_that_the_model_lacks_is_refused(model):
+    with pytest.raises(InputError, match="gave token 40, but the model has only 32"):
+        Scorer(model, Devices(), 2, packed=True)(model.weights(), Rows(stream_of([1, 40]), 4, 0))
+
+
+def test_packed_answers_are_as_likely_as_each_alone(model):
+    tokens = random_tokens(13).tolist()
+    best = int(log_probabilities(model, tokens[:4], LENGTH)[-1].argmax())
+    pairs = [(tokens[:1], tokens[1:3]), (tokens[:9], tokens[9:]), (tokens[:4], [best]), (tokens[:2], [])]
+    pairs += [(tokens[:4], [best ^ 1]), (tokens[5:11], tokens[:2]), (tokens[:1], tokens[:1])]
+    for (prompt, answer), result in zip(pairs, likelihoods(model, pairs, 2, Devices()), strict=True):
+        predicted = log_probabilities(model, prompt + answer[:-1], LENGTH)[len(prompt) - 1 :][: len(answer)]
+        assert result.log_likelihood == pytest.approx(predicted[np.arange(len(answer)), answer].sum(), rel=1e-5)
+        assert result.greedy == (predicted.argmax(-1).tolist() == answer)
