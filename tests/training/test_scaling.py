@@ -1,7 +1,6 @@
 """More devices and more hosts give the run that one device gives."""
 
 import contextlib
-import math
 import os
 import re
 import signal
@@ -18,7 +17,7 @@ from jaxattn.layers.mixer import MIXERS
 from jaxattn.training.folder import RunFolder
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.step import Stepper
-from tests.training.tiny import STEPS, Crash, assert_same_run, crash_after, finish, saved_steps, wait_until
+from tests.training.tiny import Crash, assert_same_run, crash_after, finish, saved_steps, wait_until
 
 SHARDED = "train.shard_weights=true"
 
