@@ -44,12 +44,16 @@ def compute_capability() -> float | None:
     return float(device.compute_capability) if "cuda" in device.client.platform_version else None
 
 
-def _held_back(backend: str) -> list[str]:
+def _held_back(op: str, backend: str) -> list[str]:
     """Why `auto` leaves a backend alone on this machine, whatever the call."""
     if backend == "cudnn" and (compute_capability() or 0) < 8:
         return ["needs an NVIDIA GPU, Ampere or later"]
     if backend == "mosaic_gpu":
         return ["not yet verified on a Hopper card, so only chosen by name"]
+    if backend == "mosaic_tpu" and op != "attention":  # that one is JAX's own
+        return ["not yet verified on a TPU, so only chosen by name"]
+    if backend == "mosaic_tpu" and jax.default_backend() != "tpu":
+        return ["needs a TPU"]
     return []
 
 
@@ -63,7 +67,7 @@ def dispatch(package: str, op: str, offered: Sequence[Backend], backend: str, ca
     if backend == "auto":
         passed_over = []
         for backend in offered:
-            if not (why_not := _held_back(backend) or [f"can't do {what}" for what in obstacles(backend)]):
+            if not (why_not := _held_back(op, backend) or [f"can't do {what}" for what in obstacles(backend)]):
                 break
             passed_over.append(f"{backend}: {', '.join(why_not)}")
         reason = "; ".join(passed_over) or "the fastest there is for this op"

@@ -43,5 +43,11 @@ def common_float(*arrays: Array) -> list[Float[Array, "..."]]:
     return [jnp.asarray(array, dtype) for array in arrays]
 
 
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive, not {softcap!r}")
+    return softcap and float(softcap)
+
+
 def scale_or_default(scale: float | None, q: Float[Array, "... dim"]) -> float:
     return q.shape[-1] ** -0.5 if scale is None else float(scale)

@@ -37,6 +37,9 @@ class Past(NamedTuple):
     def holds(self, slots: Int[Array, " keys"]) -> Bool[Array, "batch time keys"]:
         return (self.first[..., None] <= slots) & (slots <= self.last[..., None])
 
+    def latest(self, window: int | None) -> "Past":
+        return self if window is None else self._replace(first=jnp.maximum(self.first, self.last - window + 1))
+
 
 def past_of_queries(
     batch: int,

@@ -1,8 +1,12 @@
-"""A softmax over a masked row that may be empty."""
+"""A softmax over a masked row that may be empty, and the soft cap on its scores."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+
+def capped(scores: Float[Array, "*shape"], softcap: float | None) -> Float[Array, "*shape"]:
+    return scores if softcap is None else softcap * jnp.tanh(scores / softcap)
 
 
 def masked_softmax(

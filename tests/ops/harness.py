@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
 
 from jaxattn.ops.backends import compute_capability
 
@@ -16,9 +17,13 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 
 @contextlib.contextmanager
 def running(backend):
-    """Kernels run on a Hopper card if there is one, and otherwise under the interpreter, which must find no race."""
+    """Kernels run on their chip if it is here, and otherwise under an interpreter. The GPU's must find no race."""
     if backend == "cudnn" and (compute_capability() or 0) < 8:
         pytest.skip("cuDNN needs an NVIDIA GPU")
+    if backend == "mosaic_tpu" and jax.default_backend() != "tpu":
+        with pltpu.force_tpu_interpret_mode():
+            yield
+        return
     if backend != "mosaic_gpu" or compute_capability() == 9:
         yield
         return
@@ -29,8 +34,10 @@ def running(backend):
 
 
 def case(*values, fast=False):
-    """A test's parameters. Without a GPU, interpreted kernels are slow tests unless they are chosen to be `fast`."""
-    return pytest.param(*values, marks=[pytest.mark.slow] if "mosaic_gpu" in values and not fast else [])
+    """A test's parameters. Those of kernels are slow tests unless they are chosen to be `fast`."""
+    return pytest.param(
+        *values, marks=[pytest.mark.slow] if {"mosaic_gpu", "mosaic_tpu"} & {*values} and not fast else []
+    )
 
 
 def normal(seed, *shape, dtype="float32"):

@@ -24,8 +24,9 @@ REFUSES = {
         "value",
     },
     "mosaic_gpu": {"global_every"},
+    "mosaic_tpu": {"q_offset", "return_lse", "sink_tokens with segment_ids", "global_every with segment_ids"},
 }
-DTYPE = {"reference": "float32", "xla": "float32", "cudnn": "bfloat16", "mosaic_gpu": "bfloat16"}
+DTYPE = {name: "float32" if name in ("reference", "xla") else "bfloat16" for name in REFUSES}
 
 CASES = {
     "causal": dict(length=200),
@@ -38,9 +39,16 @@ CASES = {
     "offset by row": dict(
         length=5, keys=150, q_offset=jnp.array([145, 8]), segment_ids=segments([100, 50], [-10, 140]), return_lse=True
     ),
+    "a decoding step": dict(
+        length=1, keys=90, heads=4, key_heads=2, q_offset=70, window=9, sink_tokens=2, softcap=2, sink_logits=True
+    ),
     "sink logits": dict(length=70, heads=2, sink_logits=True, segment_ids=segments([60, -10]), return_lse=True),
     "sink tokens": dict(length=450, window=20, sink_tokens=3, segment_ids=segments([-126, 280, 44])),
     "global tokens": dict(length=300, window=20, global_every=50, segment_ids=segments([33, 267])),
+    "lasting tokens, unpacked": dict(length=400, window=20, sink_tokens=3, global_every=150),
+    "packed, capped, with sink logits": dict(
+        length=300, heads=2, window=40, softcap=3, sink_logits=True, segment_ids=segments([-3, 99, 70, 98, -30], [300])
+    ),
     "softcap": dict(length=100, softcap=1.5, scale=0.3, sink_logits=True),
     "latent attention's sizes": dict(length=200, dim=192, value=128),
     "heads of 256": dict(length=140, heads=2, dim=256, softcap=2.0),
@@ -48,6 +56,7 @@ CASES = {
         length=300, heads=2, window=20, sink_tokens=2, sink_logits=True, softcap=3, segment_ids=segments([-3, 270, 27])
     ),
 }
+FAST = {"mosaic_gpu": "everything at once", "mosaic_tpu": "packed, capped, with sink logits"}
 
 
 def backends(*needs):
@@ -81,14 +90,15 @@ def ramp(backend, length):
 @pytest.mark.parametrize(
     "backend, dtype, name",
     [
-        case(*backend, name, fast=name in ("everything at once", "global tokens"))
+        case(*backend, name, fast=name == FAST.get(backend[0]))
         for name in CASES
-        for backend in [("xla", "float32"), ("xla", "bfloat16"), ("cudnn", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+        for backend in [("xla", "bfloat16"), *DTYPE.items()]
+        if backend[0] != "reference"
     ],
 )
 def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, name):
     inputs, keywords = arguments(dtype, **CASES[name])
-    if refused := REFUSES[backend] & CASES[name].keys():
+    if refused := {need for need in REFUSES[backend] if {*need.split(" with ")} <= CASES[name].keys()}:
         with pytest.raises(ValueError, match=f"{backend} backend of attention can't do .*{min(refused)}"):
             ops.attention(**inputs, **keywords, backend=backend)
     else:
@@ -165,7 +175,7 @@ def test_a_traced_offset_gives_the_rows_of_the_full_pass(backend):
 
 
 @backends()
-def test_vmap(backend):
+def test_vmap(backend, interpreted_under_vmap):
     inputs = {name: normal(seed, 2, 1, 40, 1, 64, dtype=DTYPE[backend]) for seed, name in enumerate("qkv")}
 
     def mapped(q, k, v, backend):

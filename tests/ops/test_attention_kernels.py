@@ -12,7 +12,7 @@ from jaxattn import ops
 from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask, plan
 from jaxattn.ops.documents import past_of_queries
-from tests.h100 import compile_for_h100, spills
+from tests.chips import compile_for_h100, spills
 from tests.ops.harness import assert_close, normal, running, segments, values_and_gradients
 
 EVERYTHING = dict(window=1024, sink_tokens=4, softcap=50)

@@ -18,7 +18,13 @@ from tests.ops.harness import (
     values_and_gradients,
 )
 
-BACKENDS = [("reference", "float32"), ("xla", "float32"), ("xla", "bfloat16"), ("mosaic_gpu", "bfloat16")]
+BACKENDS = [
+    ("reference", "float32"),
+    ("xla", "float32"),
+    ("xla", "bfloat16"),
+    ("mosaic_gpu", "bfloat16"),
+    ("mosaic_tpu", "float32"),
+]
 BOTH = [(op, *row) for op in ("linear_attention", "delta_rule") for row in BACKENDS]
 backends = pytest.mark.parametrize("backend, dtype", [case(*row) for row in BACKENDS])
 all_backends = pytest.mark.parametrize("op, backend, dtype", [case(*row) for row in BOTH])
@@ -39,6 +45,9 @@ CASES = {
     "packed": dict(length=200, segment_ids=segments([-3, 61, 1, 100, 20, -15], [-70, 130])),
     "decay per channel": dict(length=150, heads=2, decay="channel", segment_ids=segments([-2, 62, 1, 80, -5])),
     "decay per channel, heads of 128": dict(length=70, key=128, value=128, decay="channel"),
+    "one value, as in Mamba": dict(
+        length=37, heads=4, key=16, value=1, decay="channel", segment_ids=segments([-2, 20, 1, 11, -3])
+    ),
     "a normaliser among the values": dict(length=70, key=24, value=65),
 }
 
@@ -80,7 +89,8 @@ def one_key(length, dtype, v, **per_token):
         for name in CASES
         for row in BOTH
         if row[1] != "reference"
-    ],
+    ]
+    + [case("delta_rule", "mosaic_tpu", "bfloat16", name) for name in ("grouped heads", "decay per channel")],
 )
 def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, name):
     inputs, keywords = arguments(op, dtype, **CASES[name])
@@ -119,7 +129,7 @@ def test_an_earlier_document_changes_no_bit(op, backend, dtype, decay):
 
 
 @all_backends
-def test_vmap(op, backend, dtype):
+def test_vmap(op, backend, dtype, interpreted_under_vmap):
     inputs, _ = arguments(op, dtype, 40)
     inputs = {name: jnp.stack([x, x * 0.5]) for name, x in inputs.items()}
 

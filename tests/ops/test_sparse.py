@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxattn import ops
-from tests.ops.harness import assert_close, assert_matches_reference, normal, segments, values_and_gradients
+from tests.ops.harness import assert_close, assert_matches_reference, normal, running, segments, values_and_gradients
 
 backends = pytest.mark.parametrize("backend", ["reference", "xla"])
 dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -15,7 +15,7 @@ dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 CASES = {
     "plain": dict(length=70),
     "packed": dict(length=100, segment_ids=segments([-3, 29, 1, 60, -7], [-100])),
-    "offset": dict(length=5, keys=50, q_offset=jnp.array([45, 8]), segment_ids=segments([30, 20], [-10, 40])),
+    "offset": dict(length=5, keys=550, q_offset=jnp.array([545, 8]), segment_ids=segments([30, 520], [-10, 540])),
 }
 
 
@@ -32,11 +32,14 @@ def arguments(dtype, length, keys=None, **keywords):
 
 @dtypes
 @pytest.mark.parametrize("case", CASES)
-def test_selection_matches_the_reference(case, dtype):
+@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"])
+def test_selection_matches_the_reference(backend, case, dtype):
     index, _, _, keywords = arguments(dtype, **CASES[case])
     # Small whole numbers sum exactly in any order, and tie often, at zeros of both signs too.
     index = {name: jnp.round(3 * x if name == "index_w" else x) for name, x in index.items()}
-    found, expected = (ops.select_tokens(**index, top_k=9, **keywords, backend=name) for name in ("xla", "reference"))
+    with running(backend):
+        found = ops.select_tokens(**index, top_k=9, **keywords, backend=backend).block_until_ready()
+    expected = ops.select_tokens(**index, top_k=9, **keywords, backend="reference")
     chex.assert_type(found, jnp.int32)
     np.testing.assert_array_equal(np.sort(found), np.sort(expected))
 
@@ -84,6 +87,18 @@ def test_top_k_beyond_the_length_is_dense_attention(backend):
     chex.assert_shape(indices, (2, 100, 128))
     sparse = values_and_gradients(ops.sparse_attention, qk | {"v": v}, indices=indices, backend=backend)
     assert_close(sparse, values_and_gradients(ops.attention, qk | {"v": v}, **keywords, backend="reference"), 1e-5)
+
+
+@backends
+def test_a_window_and_a_soft_cap_are_those_of_attention(backend):
+    index, qk, v, keywords = arguments("float32", **CASES["packed"])
+    indices = ops.select_tokens(**index, top_k=9, window=7, **keywords, backend=backend)
+    sparse = values_and_gradients(ops.sparse_attention, qk | {"v": v}, indices=indices, softcap=1.5, backend=backend)
+    keywords |= {"window": 7, "softcap": 1.5}
+    assert_close(sparse, values_and_gradients(ops.attention, qk | {"v": v}, **keywords, backend="reference"), 1e-5)
+    _, lse = ops.attention(**qk, v=v, **keywords, return_lse=True)
+    dense = ops.indexer_loss(**index, **qk, **keywords, backend=backend)
+    assert_close(dense, ops.indexer_loss(**index, **qk, **keywords, indices=indices, lse=lse, backend=backend), 1e-5)
 
 
 @backends

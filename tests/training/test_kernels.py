@@ -1,5 +1,6 @@
-"""Whole training steps through the Hopper kernels."""
+"""Whole training steps through the kernels."""
 
+import jax
 import pytest
 
 from jaxattn.devices import Devices
@@ -7,7 +8,7 @@ from jaxattn.training import preflight
 from jaxattn.training.config import read_run_config
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.step import Stepper
-from tests.h100 import h100_devices
+from tests.chips import TPUS, h100_devices, tpu_devices
 from tests.ops.harness import running
 
 SMALLEST = [
@@ -35,7 +36,6 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
         assert {choice["backend"] for choice in trainer.backends} == {backend}
 
     found, expected = (read_metrics(tmp_path / backend) for backend in ("mosaic_gpu", "xla"))
-    print(found, expected)
     assert expected[-1]["loss"] < expected[0]["loss"] - 0.5
     for name, tolerance in (("loss", 5e-3), ("gradient_norm", 2e-2)):
         assert [line[name] for line in found] == pytest.approx([line[name] for line in expected], rel=tolerance)
@@ -56,5 +56,19 @@ def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards):
     settings = ["size=125m", "model.vocab_size=256", "model.dtype=bfloat16", "model.backend=mosaic_gpu", *overrides]
     step = Stepper(read_run_config(architecture, settings), Devices(h100_devices(cards))).compiled("train")
     assert step.as_text().count('custom_call_target="mosaic_gpu') >= 12  # forward and backward, in every layer
-    print(step.memory_analysis(), step.as_text().count('custom_call_target="mosaic_gpu'))
     assert step.memory_analysis().temp_size_in_bytes < 20 << 30
+
+
+@pytest.mark.tpu
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("chip", TPUS)
+@pytest.mark.parametrize("architecture", ["local-global", "deltanet-hybrid", "dsa"])
+def test_a_whole_125m_step_compiles_for_a_tpu_and_fits_it(architecture, chip, monkeypatch):
+    devices = Devices(tpu_devices(chip)[:1])
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # for its arithmetic and the sizes of its blocks
+    config = read_run_config(architecture, ["size=125m", "model.vocab_size=256", "model.backend=mosaic_tpu"])
+    step = Stepper(config, devices).compiled("train")
+    assert step.as_text().count('custom_call_target="tpu_custom_call"') >= config.model.depth
+    memory = step.memory_analysis()
+    print(memory)
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < TPUS[chip]

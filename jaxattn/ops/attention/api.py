@@ -7,10 +7,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxattn.ops.attention.call import AttentionCall, Pattern
 from jaxattn.ops.backends import Backend, dispatch
-from jaxattn.ops.checks import check_count, check_groups, check_shapes, common_float, scale_or_default
+from jaxattn.ops.checks import check_count, check_groups, check_shapes, checked_softcap, common_float, scale_or_default
 from jaxattn.ops.documents import past_of_queries
 
-_BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "cudnn", "xla", "reference")
+_BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "cudnn", "mosaic_tpu", "xla", "reference")
 
 
 @overload
@@ -58,8 +58,6 @@ def attention(  # type: ignore[misc]
         segment_ids=(segment_ids, "batch keys"),
     )
     check_groups(sizes)
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive, not {softcap!r}")
     q, k, v = common_float(q, k, v)
     batch = sizes["batch"]
     call = AttentionCall(
@@ -70,7 +68,7 @@ def attention(  # type: ignore[misc]
         pattern=_pattern(window, sink_tokens, global_every, sizes["keys"]),
         sink_logits=None if sink_logits is None else jnp.tile(sink_logits, (batch, 1)),
         scale=scale_or_default(scale, q),
-        softcap=None if softcap is None else float(softcap),
+        softcap=checked_softcap(softcap),
         return_lse=return_lse,
         packed=segment_ids is not None,
         offset=q_offset is not None,

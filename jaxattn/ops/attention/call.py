@@ -1,9 +1,9 @@
 """A checked call of `attention`, as every backend receives it."""
 
 import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.ops.documents import Past
@@ -22,15 +22,17 @@ class Pattern:
     global_every: int | None = None
 
     def window_start(self, past: Past) -> Int[Array, "batch time"]:
-        return past.first if self.window is None else jnp.maximum(past.first, past.last - self.window + 1)
+        return past.latest(self.window).first
+
+    def lasts(self, position: Any) -> Any:
+        """Whether the token there stays visible beyond the window. Takes any kind of array."""
+        is_sink = position < self.sink_tokens
+        return is_sink | (position % self.global_every == 0) if self.global_every else is_sink
 
     def visible(self, past: Past, slots: Int[Array, " keys"]) -> Bool[Array, "batch time keys"]:
-        position = slots - past.first[..., None]
         seen = slots >= self.window_start(past)[..., None]
-        if self.sink_tokens:
-            seen |= position < self.sink_tokens
-        if self.global_every:
-            seen |= position % self.global_every == 0
+        if self.sink_tokens or self.global_every:
+            seen |= self.lasts(slots - past.first[..., None])
         return seen & past.holds(slots)
 
 

@@ -15,6 +15,7 @@ from jaxattn.ops.attention.call import Attended, AttentionCall, Pattern
 from jaxattn.ops.attention.sinks import add_sink_logits
 from jaxattn.ops.blocks import contract, from_blocks, to_blocks, wide
 from jaxattn.ops.documents import Past
+from jaxattn.ops.softmax import capped, masked_softmax
 
 # A tile's rows are its queries, once for each head that shares a key head.
 Tile = Float[Array, "batch key_heads rows dim"]
@@ -44,15 +45,15 @@ class _Plan:
         return jnp.nonzero(needed, size=tiles)[0], needed.sum()
 
     def scores(self, q: Tile, k: Tile, past: Past, tile: Int[Array, ""]) -> tuple[Scores, Bool[Array, "..."]]:
-        scores = self.scale * contract("bhqd,bhkd->bhqk", q, k)
-        if self.softcap is not None:
-            scores = self.softcap * jnp.tanh(scores / self.softcap)
+        scores = capped(self.scale * contract("bhqd,bhkd->bhqk", q, k), self.softcap)
         return scores, self.pattern.visible(past, tile * self.key_tile + jnp.arange(self.key_tile))[:, None]
 
 
 def attention(call: AttentionCall) -> Attended:
     batch, length, heads, _ = call.q.shape
     keys, key_heads = call.k.shape[1:3]
+    if length == 1:
+        return _one_query(call)
     group = heads // key_heads
     size = _tile_size(min(call.pattern.window or keys, keys))
     query_tile, key_tile = min(size, length), min(size, keys)
@@ -73,6 +74,16 @@ def attention(call: AttentionCall) -> Attended:
         Past(jnp.tile(first, group), jnp.tile(last, group)),
     )
     return add_sink_logits(from_tiles(out), from_tiles(lse)[..., 0], call.sink_logits)
+
+
+def _one_query(call: AttentionCall) -> Attended:
+    """A decoding step. Its scores are small, while tiles would copy the whole cache."""
+    (batch, _, heads, dim), (keys, key_heads) = call.q.shape, call.k.shape[1:3]
+    products = contract("bngd,bsnd->bngs", call.q.reshape(batch, key_heads, -1, dim), call.k)
+    visible = call.pattern.visible(call.past, jnp.arange(keys))[:, None]
+    weights, lse = masked_softmax(capped(call.scale * products, call.softcap), visible)
+    out = contract("bngs,bsnd->bngd", weights.astype(call.v.dtype), call.v).astype(call.q.dtype)
+    return add_sink_logits(out.reshape(batch, 1, heads, -1), lse.reshape(batch, 1, heads), call.sink_logits)
 
 
 def _tile_size(reach: int) -> int:

@@ -9,7 +9,7 @@ from jaxattn.ops.checks import check_groups, check_shapes, common_float, scale_o
 from jaxattn.ops.documents import state_resets
 from jaxattn.ops.recurrence.call import Recurred, RecurrenceCall
 
-_BACKENDS: tuple[Backend, ...] = "mosaic_gpu", "xla", "reference"
+_BACKENDS: tuple[Backend, ...] = "mosaic_gpu", "mosaic_tpu", "xla", "reference"
 
 LogDecay = Float[Array, "batch time heads"] | Float[Array, "batch time heads key"]
 

@@ -10,14 +10,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxattn.ops.blocks import from_blocks, to_blocks
+from jaxattn.ops.blocks import contract, from_blocks, to_blocks
 from jaxattn.ops.recurrence.call import Recurred, RecurrenceCall
+from jaxattn.ops.recurrence.triangle import Pairs, inverse, levels
 
 Chunks = Float[Array, "*leading size channels"]
-Pairs = Float[Array, "*leading size size"]
 State = Float[Array, "batch heads key value"]
 Matmul = Callable[[Array, Array], Array]
 
@@ -36,6 +35,8 @@ def _recur(call: RecurrenceCall) -> Recurred:
     log_decay = jnp.zeros_like(call.v[..., :1], call.state.dtype) if call.log_decay is None else call.log_decay
     if call.resets is not None:
         log_decay = jnp.where(call.resets[..., None, None], _FORGET, log_decay)
+    if call.beta is None and call.v.shape[-1] == 1:
+        return _with_one_value(call, log_decay)
     q, k, v, log_decay = map(to_chunks, (call.q, call.k, call.v, log_decay))
     from_start, to_end = jnp.exp(_sum_through(log_decay)), jnp.exp(_sum_after(log_decay))
     pairs = _pairs_per_head if log_decay.shape[-1] == 1 else jax.checkpoint(_pairs_per_channel, static_argnums=3)
@@ -45,7 +46,7 @@ def _recur(call: RecurrenceCall) -> Recurred:
     if call.beta is not None:
         beta = to_chunks(call.beta[..., None])
         targets = beta * jnp.concatenate([v, k * from_start], axis=-1)
-        solved = solve_triangular(beta * pairs(k, k, log_decay, matmul), targets, lower=True, unit_diagonal=True)
+        solved = contract("...ij,...jc->...ic", inverse(beta * pairs(k, k, log_decay, matmul)), targets)
         v, erased = jnp.split(solved, [v.shape[-1]], axis=-1)
 
     def step(state: State, chunk: tuple) -> tuple[State, tuple[State, Chunks]]:
@@ -58,6 +59,19 @@ def _recur(call: RecurrenceCall) -> Recurred:
     states, written = per_chunk
     out = call.scale * (matmul(q * from_start, states) + matmul(pairs(q, k, log_decay, matmul), written))
     return from_blocks(out.swapaxes(2, 3), length).astype(call.v.dtype), state
+
+
+def _with_one_value(call: RecurrenceCall, log_decay: Float[Array, "batch time heads #key"]) -> Recurred:
+    """As in Mamba. A state is then no larger than a key, so every token's is kept, and pairs would cost far more."""
+    heads = call.v.shape[2]
+    q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).astype(call.state.dtype) for x in (call.q, call.k, call.v))
+
+    def joined(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    kept, written = lax.associative_scan(joined, (jnp.exp(log_decay), k * v), axis=1)
+    states = kept * call.state[:, None, ..., 0] + written
+    return (call.scale * (q * states).sum(-1, keepdims=True)).astype(call.v.dtype), states[:, -1, ..., None]
 
 
 def _sum_through(log_decay: Chunks) -> Chunks:
@@ -85,12 +99,11 @@ def _pairs_per_channel(q: Chunks, k: Chunks, log_decay: Chunks, matmul: Matmul) 
     that middle keeps both factors at or below one.
     """
     size = q.shape[-2]
-    i, j = jnp.indices((size, size), sparse=True)
-    pairs = jnp.where(i == j, (q * k).sum(-1, keepdims=True), 0)
-    for level in range(size.bit_length() - 1):
+    pairs = jnp.where(jnp.eye(size, dtype=bool), (q * k).sum(-1, keepdims=True), 0)
+    for level, straddling in levels(size):
         halves = log_decay.reshape(*log_decay.shape[:-2], -1, 1 << level, log_decay.shape[-1])
         back, forward = (jnp.exp(total(halves)).reshape(q.shape) for total in (_sum_through, _sum_after))
-        pairs = jnp.where((i > j) & ((i ^ j) >> level == 1), matmul(q * back, (k * forward).mT), pairs)
+        pairs = jnp.where(straddling, matmul(q * back, (k * forward).mT), pairs)
     return pairs
 
 

@@ -7,9 +7,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxattn.ops.backends import Backend, dispatch
-from jaxattn.ops.checks import check_count, check_groups, check_integers, check_shapes, common_float, scale_or_default
+from jaxattn.ops.checks import (
+    check_count,
+    check_groups,
+    check_integers,
+    check_shapes,
+    checked_softcap,
+    common_float,
+    scale_or_default,
+)
 from jaxattn.ops.documents import Past, past_of_queries
-from jaxattn.ops.sparse.call import Indexer, IndexerLossCall, SelectionCall, SparseAttentionCall
+from jaxattn.ops.sparse.call import Indexer, IndexerLossCall, Scoring, SelectionCall, SparseAttentionCall
 
 _BACKENDS: tuple[Backend, ...] = ("xla", "reference")
 
@@ -20,6 +28,7 @@ def select_tokens(
     index_w: Float[Array, "batch time index_heads"],
     *,
     top_k: int,
+    window: int | None = None,
     segment_ids: Int[Array, "batch keys"] | None = None,
     q_offset: int | Int[Array, "*#batch"] | None = None,
     backend: Backend = "auto",
@@ -27,13 +36,13 @@ def select_tokens(
     """The key slots of each query's best `top_k` tokens, in any order, and `-1` where its past has fewer.
 
     Token `s` scores `I[t, s] = sum_j index_w[t, j] * relu(index_q[t, j] . index_k[s])`, in float32. Ties go to the
-    later token. `segment_ids`, `q_offset` and `backend` are those of `attention`.
+    later token. `window`, `segment_ids`, `q_offset` and `backend` are those of `attention`.
     """
     check_count("top_k", top_k)
     sizes = check_shapes(**_indexer_layout(index_q, index_k, index_w), segment_ids=(segment_ids, "batch keys"))
-    past = past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset)
+    past = _past(sizes, window, segment_ids, q_offset)
     call = SelectionCall(lax.stop_gradient(_indexer(index_q, index_k, index_w)), past, int(top_k))
-    return dispatch(__package__, "select_tokens", _BACKENDS, backend, call)
+    return dispatch(__package__, "select_tokens", ("mosaic_tpu", *_BACKENDS), backend, call)
 
 
 @overload
@@ -50,6 +59,7 @@ def sparse_attention(  # type: ignore[misc]
     v: Float[Array, "batch keys key_heads value"],
     indices: Int[Array, "batch time top_k"],
     *,
+    softcap: float | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     backend: Backend = "auto",
@@ -66,8 +76,8 @@ def sparse_attention(  # type: ignore[misc]
         indices=(indices, "batch time top_k"),
     )
     check_groups(sizes)
-    q, k, v = common_float(q, k, v)
-    call = SparseAttentionCall(q, k, v, _slots(indices, sizes["keys"]), scale_or_default(scale, q))
+    (q, k, v), scoring = common_float(q, k, v), Scoring(scale_or_default(scale, q), checked_softcap(softcap))
+    call = SparseAttentionCall(q, k, v, _slots(indices, sizes["keys"]), scoring)
     out, lse = dispatch(__package__, "sparse_attention", _BACKENDS, backend, call)
     return (out, lse) if return_lse else out
 
@@ -80,6 +90,8 @@ def indexer_loss(
     k: Float[Array, "batch keys key_heads dim"],
     *,
     indices: Int[Array, "batch time top_k"] | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
     segment_ids: Int[Array, "batch keys"] | None = None,
     scale: float | None = None,
     q_offset: int | Int[Array, "*#batch"] | None = None,
@@ -91,7 +103,7 @@ def indexer_loss(
     The target is each head's attention over the same keys, averaged over heads. No gradient reaches `q` or `k`.
 
     Args:
-        indices: The keys that the KL runs over. None is the document's whole past.
+        indices: The keys that the KL runs over. None is the document's whole past, or its `window`.
         lse: The log-sum-exp of the attention over those keys, which saves computing it again.
 
     The other keywords are those of `attention`.
@@ -109,12 +121,19 @@ def indexer_loss(
     if indices is not None and segment_ids is None and q_offset is None:
         support = _slots(indices, sizes["keys"])
     else:
-        support = past = past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset)
+        support = past = _past(sizes, window, segment_ids, q_offset)
         if indices is not None:
             support = jnp.where((past.first <= past.last)[..., None], _slots(indices, sizes["keys"]), -1)
     (q, k), lse = lax.stop_gradient((common_float(q, k), lse))
-    call = IndexerLossCall(_indexer(index_q, index_k, index_w), q, k, support, lse, scale_or_default(scale, q))
+    scoring = Scoring(scale_or_default(scale, q), checked_softcap(softcap))
+    call = IndexerLossCall(_indexer(index_q, index_k, index_w), q, k, support, lse, scoring)
     return dispatch(__package__, "indexer_loss", _BACKENDS, backend, call)
+
+
+def _past(sizes: dict[str, int], window: int | None, segment_ids: Array | None, q_offset: int | Array | None) -> Past:
+    if window is not None:
+        check_count("window", window)
+    return past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset).latest(window)
 
 
 def _indexer_layout(index_q: Array, index_k: Array, index_w: Array) -> dict[str, tuple[Array, str]]:

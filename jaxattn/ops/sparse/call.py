@@ -7,12 +7,25 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from jaxattn.ops.documents import Past
+from jaxattn.ops.softmax import capped
 
 
 class Indexer(NamedTuple):
     q: Float[Array, "batch time index_heads index_dim"]
     k: Float[Array, "batch keys index_dim"]
     w: Float[Array, "batch time index_heads"]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """From the attention's dot products to its logits."""
+
+    scale: float
+    softcap: float | None
+
+    def __call__(self, products: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return capped(self.scale * products, self.softcap)
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +43,7 @@ class SparseAttentionCall:
     k: Float[Array, "batch keys key_heads dim"]
     v: Float[Array, "batch keys key_heads value"]
     indices: Int[Array, "batch time top_k"]  # a key slot, or -1
-    scale: float = dataclasses.field(metadata={"static": True})
+    scoring: Scoring
 
 
 @jax.tree_util.register_dataclass
@@ -41,4 +54,4 @@ class IndexerLossCall:
     k: Float[Array, "batch keys key_heads dim"]
     support: Int[Array, "batch time top_k"] | Past  # the keys that the KL runs over
     lse: Float[Array, "batch time heads"] | None
-    scale: float = dataclasses.field(metadata={"static": True})
+    scoring: Scoring

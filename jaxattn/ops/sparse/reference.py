@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxattn.ops.blocks import contract, wide
 from jaxattn.ops.documents import Past
 from jaxattn.ops.softmax import masked_softmax
-from jaxattn.ops.sparse.call import IndexerLossCall, SelectionCall, SparseAttentionCall
+from jaxattn.ops.sparse.call import IndexerLossCall, Scoring, SelectionCall, SparseAttentionCall
 from jaxattn.ops.sparse.scores import divergence, index_scores
 
 
@@ -22,13 +22,13 @@ def sparse_attention(
     call: SparseAttentionCall,
 ) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"]]:
     visible = _mask(call.indices, call.k.shape[1])
-    weights, lse = masked_softmax(_logits(call.q, call.k, call.scale), visible[:, :, None])
+    weights, lse = masked_softmax(_logits(call.q, call.k, call.scoring), visible[:, :, None])
     return contract("bths,bshd->bthd", weights, _per_head(call.v, call.q)).astype(call.q.dtype), lse
 
 
 def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
     visible = _mask(call.support, call.k.shape[1])
-    return divergence(index_scores(*call.indexer), _logits(call.q, call.k, call.scale), call.lse, visible)
+    return divergence(index_scores(*call.indexer), _logits(call.q, call.k, call.scoring), call.lse, visible)
 
 
 def _mask(support: Int[Array, "batch time top_k"] | Past, keys: int) -> Bool[Array, "batch time keys"]:
@@ -40,5 +40,5 @@ def _per_head(x: Float[Array, "batch keys _ dim"], q: Array) -> Float[Array, "ba
     return jnp.repeat(x, q.shape[2] // x.shape[2], axis=2).astype(wide(x.dtype))
 
 
-def _logits(q: Array, k: Array, scale: float) -> Float[Array, "batch time heads keys"]:
-    return scale * contract("bthd,bshd->bths", q.astype(wide(q.dtype)), _per_head(k, q))
+def _logits(q: Array, k: Array, scoring: Scoring) -> Float[Array, "batch time heads keys"]:
+    return scoring(contract("bthd,bshd->bths", q.astype(wide(q.dtype)), _per_head(k, q)))

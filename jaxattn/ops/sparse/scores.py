@@ -12,8 +12,12 @@ from jaxattn.ops.softmax import masked_softmax
 def index_scores(
     q: Float[Array, "*batch time heads dim"], k: Float[Array, "*batch keys dim"], w: Float[Array, "*batch time heads"]
 ) -> Float[Array, "*batch time keys"]:
-    scores = (w[..., None] * jax.nn.relu(contract("...thd,...sd->...ths", q, k))).sum(-2)
-    return jnp.where(scores == 0, jnp.abs(scores), scores)  # a sort would rank -0 below 0, and break a tie wrongly
+    return without_negative_zero((w[..., None] * jax.nn.relu(contract("...thd,...sd->...ths", q, k))).sum(-2))
+
+
+def without_negative_zero(scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """A sort would rank it below zero, and break a tie wrongly."""
+    return jnp.where(scores == 0, jnp.abs(scores), scores)
 
 
 def divergence(
@@ -27,6 +31,11 @@ def divergence(
         weights, _ = masked_softmax(logits, visible[..., None, :])
     else:
         weights = jnp.where(visible[..., None, :], jnp.exp(logits - lse[..., None]), 0)
-    target = jax.lax.stop_gradient(weights.mean(-2))
+    return divergence_from(jax.lax.stop_gradient(weights.mean(-2)), scores, visible)
+
+
+def divergence_from(
+    target: Float[Array, "*rows keys"], scores: Float[Array, "*rows keys"], visible: Bool[Array, "*rows keys"]
+) -> Float[Array, " *rows"]:
     _, total = masked_softmax(scores, visible)
     return (xlogy(target, target) - target * jnp.where(visible, scores - total[..., None], 0)).sum(-1)

@@ -1,4 +1,4 @@
-"""Compiles for an H100 on a machine that has none. Needs the `h100` dependency group."""
+"""Compiles for an H100 or a TPU on a machine that has neither. Needs the `h100` or `tpu` dependency group."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-DESCRIPTION = """
+H100 = """
 gpu_device_info {
   name: "NVIDIA H100 80GB HBM3"
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
@@ -27,11 +27,15 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 
 def h100_devices(count=1):
     jax.devices()  # loads the plugin
-    return topologies.get_topology_desc(platform="cuda", target_config=DESCRIPTION, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{count}").devices
 
 
 def compile_for_h100(function, *arguments):
-    sharding = NamedSharding(Mesh(h100_devices(), ("device",)), PartitionSpec())
+    return compile_for(h100_devices()[0], function, *arguments)
+
+
+def compile_for(device, function, *arguments):
+    sharding = NamedSharding(Mesh([device], ("device",)), PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     return jax.jit(function).lower(*shapes).compile()
 
@@ -41,3 +45,11 @@ def spills(report):
     assert "Potential Performance Loss" not in report, report  # how ptxas says that it serialised the matmuls
     found = re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'.*?(\d+) bytes spill stores", report, re.DOTALL)
     return {kernel: int(count) for kernel, count in found}
+
+
+TPUS = {"v5e": 16e9, "v6e": 32e9}  # and the bytes of their memory
+
+
+def tpu_devices(chip):
+    jax.devices()  # loads the plugin
+    return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
