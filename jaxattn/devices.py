@@ -1,38 +1,51 @@
-"""Data parallelism: each device, on any host, takes an equal share of a batch's rows."""
+"""The mesh: devices, on any host, take equal shares of a batch's rows, and may split each row between them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxattn.data.batches import Batch
+from jaxattn.errors import InputError
+from jaxattn.layers.shard import TimeShard
 
-AXIS = "rows"
+ROWS, TIME = AXES = "rows", "time"
 
 
 class Devices:
-    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
+    def __init__(self, devices: Sequence[jax.Device] | None = None, sequence_shards: int = 1) -> None:
         # In the order of their hosts, so that a host's rows lie together.
         ordered = sorted(devices or jax.devices(), key=lambda device: device.process_index)
-        self.mesh = Mesh(np.array(ordered), (AXIS,))
+        if len(ordered) % sequence_shards:
+            raise InputError(f"train.sequence_shards={sequence_shards} must divide the {len(ordered)} devices")
+        self.mesh = Mesh(np.array(ordered).reshape(-1, sequence_shards), AXES)
+        self.row_shards, self.sequence_shards = self.mesh.devices.shape
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
-        self.by_row = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        self.by_row = NamedSharding(self.mesh, PartitionSpec(ROWS))
 
     def __str__(self) -> str:
-        return f"{self.mesh.size} x {self.mesh.devices[0].device_kind}"
+        return f"{self.mesh.size} x {self.mesh.devices[0, 0].device_kind}"
+
+    def with_sequence_shards(self, count: int) -> "Devices":
+        return Devices(list(self.mesh.devices.flat), count)
+
+    def time_shard(self, batch: Batch) -> TimeShard | None:
+        """Under `shard_map`, where a device has whole rows of the batch."""
+        return TimeShard(TIME, jnp.asarray(batch.segment_ids)) if self.sequence_shards > 1 else None
 
     def rows_to_hold(self, rows: int, micro_batches: int = 1) -> int:
         """Rounded up to equal shares. The rest is padding, so a batch means the same on any number of devices."""
-        return rows + -rows % (self.mesh.size * micro_batches)
+        return rows + -rows % (self.row_shards * micro_batches)
 
     def own_rows(self, rows: int) -> slice:
         """Those of `rows_to_hold` that this host's devices take."""
-        share, hosts = rows // self.mesh.size, [device.process_index for device in self.mesh.devices]
-        first = hosts.index(jax.process_index())
-        return slice(first * share, (first + hosts.count(jax.process_index())) * share)
+        share, local = rows // self.row_shards, set(self.mesh.local_devices)
+        own = [index for index, devices in enumerate(self.mesh.devices) if local.intersection(devices)]
+        return slice(own[0] * share, (own[-1] + 1) * share)
 
     def shard(self, batch: Batch, rows: int) -> Batch:
         """From the whole batch."""
@@ -51,14 +64,13 @@ class Devices:
         axes = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if len(shape) < 2 or not axes:
             return self.everywhere
-        return NamedSharding(self.mesh, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), AXIS))
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * max(axes, key=shape.__getitem__), AXES))
 
-    def on_shares(self, function: Callable[[PyTree, Batch], Any], *, summed: bool) -> Callable[[PyTree, Batch], Any]:
-        """Runs `function(weights, rows)` on each device. All get its results, added up or else joined row by row."""
+    def on_shares(self, function: Callable[[PyTree, Batch], Any]) -> Callable[[PyTree, Batch], Any]:
+        """Runs `function(weights, rows)` on each device. All get its results, joined row by row."""
 
         def run(weights: PyTree, batch: Batch) -> Any:
-            result = function(weights, batch)
-            return jax.lax.psum(result, AXIS) if summed else jax.lax.all_gather(result, AXIS, tiled=True)
+            return jax.lax.all_gather(function(weights, batch), ROWS, tiled=True)
 
         specs = self.everywhere.spec, self.by_row.spec
         return jax.shard_map(run, mesh=self.mesh, in_specs=specs, out_specs=self.everywhere.spec, check_vma=False)

@@ -10,21 +10,21 @@ from jaxattn.data.cache import Stream, tokenised
 from jaxattn.data.config import DataConfig
 from jaxattn.data.corpus import load_corpus
 from jaxattn.data.sources import find_parts
-from jaxattn.data.tokenizer import Subwords, Tokenizer
+from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.devices import Devices
 from jaxattn.errors import InputError
-from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.excerpt import Excerpt, starts_for
 from jaxattn.evaluation.first_token import first_token_mass
 from jaxattn.evaluation.masks import with_mask
 from jaxattn.evaluation.needle import needle_grid
 from jaxattn.evaluation.positions import spans
 from jaxattn.evaluation.score import Scorer
-from jaxattn.loading import Source, find_source
+from jaxattn.evaluation.share import attention_share
+from jaxattn.loading import Source, find_source, origin_of, training_tokenizer
 from jaxattn.model import Model
-from jaxattn.pretrained.checkpoint import Pretrained
+from jaxattn.pretrained.checkpoint import PRETRAINED_LENGTH, Pretrained
 from jaxattn.training.folder import RunFolder
 
-PRETRAINED_LENGTH = 2048
 _READING_KEYS = ("text_field", "encoding", "bin_dtype", "cache_dir")
 
 
@@ -43,6 +43,7 @@ class Request:
     top_k: int | None = None
     needle: bool = False
     first_token: bool = False
+    share: bool = False
     batch: int | None = None
 
 
@@ -66,13 +67,19 @@ def evaluate(name: str, request: Request) -> dict[str, Any]:
 
     probes: dict[str, Any] = {}
     if request.needle:  # first, since it refuses rows that are too short
-        prefixed = excerpt.starts != "nothing"
-        grid = needle_grid(model, rows, tokenizer, start_token=prefixed, batch=batch, devices=devices)
+        packing, prefixed = Scorer(model, devices, batch, packed=True), excerpt.starts != "nothing"
+        grid = needle_grid(packing, model.weights(), rows, tokenizer, start_token=prefixed)
         if not grid:
             raise InputError(f"a needle and its question don't fit in {rows.length} tokens; raise --length")
         probes["needle"] = grid
     if request.first_token:
-        probes["first_token_mass"] = first_token_mass(model, excerpt, batch=batch, devices=devices)
+        probes["first_token_mass"] = first_token_mass(model, excerpt, batch, devices)
+    if request.share:
+        real = Model.abstract(source.config().on_any_device().with_mixers(lambda mixer: mixer.unindexed()))
+        shares = attention_share(model, real.with_weights(stored.weights()), excerpt, batch)
+        if not (known := [share for share in shares if share is not None]):
+            raise InputError("--share needs a layer with softmax attention of a built-in kind")
+        probes |= {"attention_share": sum(known) / len(known), "attention_share_by_layer": shares}
 
     tally = Scorer(model, devices, batch, packed=rows.packed).tally(model.weights(), excerpt)
     facts |= {"length": rows.length, "sequences": len(excerpt.chosen)}
@@ -98,7 +105,7 @@ def _load(source: Source) -> tuple[Model, dict[str, Any]]:
 
 def _for_run(folder: RunFolder, request: Request) -> _Setting:
     """Without other text, the sample of the run's test text that its result was measured on."""
-    config, tokenizer, tokens = folder.config(), folder.tokenizer(), request.tokens
+    config, tokenizer, tokens = folder.config(), training_tokenizer(folder), request.tokens
     train, data = config.train, _overridden(config.data, request.overrides)
     if request.data is not None:
         stream = _stream(request.data, data, tokenizer)
@@ -111,26 +118,17 @@ def _for_run(folder: RunFolder, request: Request) -> _Setting:
         tokens = tokens or (None if request.sequences else train.eval_tokens)
     rows = Rows(stream, request.length or train.length, tokenizer.start, train.packed)
     batch = request.batch or max(1, train.micro_batch * train.length // rows.length)
-    return _Setting(Excerpt(rows, tokens, request.sequences, request.score_from), tokenizer, batch, train.length)
+    excerpt = Excerpt(rows, tokens, request.sequences, request.score_from, starts_for(origin_of(folder)))
+    return _Setting(excerpt, tokenizer, batch, train.length)
 
 
 def _for_pretrained(source: Pretrained, request: Request) -> _Setting:
-    """A row begins with the start token only if the model's tokenizer puts one before every text."""
     if request.data is None:
         raise InputError(f"{source.source} has no test text of its own; name some with --data")
-    subwords = source.tokenizer()
-    probe = subwords.encode("a")
-    start = probe.ids[0] if probe.special_tokens_mask[:1] == [1] and probe.sequence_ids[0] is None else None
-    tokenizer = Subwords(subwords)
+    tokenizer = training_tokenizer(source)
     stream = _stream(request.data, _overridden(DataConfig.parse({}), request.overrides), tokenizer)
-    rows = Rows(stream, request.length or PRETRAINED_LENGTH, start or 0)
-    excerpt = Excerpt(
-        rows,
-        request.tokens,
-        request.sequences,
-        request.score_from,
-        "nothing" if start is None else "documents and rows",
-    )
+    rows = Rows(stream, request.length or PRETRAINED_LENGTH, tokenizer.start)
+    excerpt = Excerpt(rows, request.tokens, request.sequences, request.score_from, starts_for(source))
     batch = request.batch or min(max(1, PRETRAINED_LENGTH // rows.length), len(excerpt.chosen))
     return _Setting(excerpt, tokenizer, batch)
 

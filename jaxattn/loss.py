@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.data.batches import Batch
 from jaxattn.layers.mixer import Activations, Phase
+from jaxattn.layers.shard import TimeShard
 from jaxattn.model import Model
 from jaxattn.ops.blocks import from_blocks, to_blocks
 
@@ -42,10 +43,12 @@ def token_losses(model: Model, hidden: Activations, targets: Int[Array, "batch t
 
 
 def summed_losses(
-    model: Model, batch: Batch, *, phase: Phase, packed: bool, remat: bool = False
+    model: Model, batch: Batch, *, phase: Phase, packed: bool, remat: bool = False, shard: TimeShard | None = None
 ) -> dict[str, Float[Array, " batch"]]:
     """For each row, the language `loss` and each auxiliary one. Sums, unlike means, don't depend on the batching."""
-    hidden, aux_losses = model.hidden(batch.inputs, batch.segment_ids if packed else None, phase=phase, remat=remat)
+    segment_ids = batch.segment_ids if packed else None
+    hidden, aux_losses = model.hidden(batch.inputs, segment_ids, phase=phase, remat=remat, shard=shard)
+    batch = shard.own(batch) if shard else batch
     language = jnp.where(batch.scored, token_losses(model, hidden, jnp.maximum(batch.targets, 0)), 0).sum(1)
     real = batch.segment_ids >= 0
     return {"loss": language} | {name: jnp.where(real, loss, 0).sum(1) for name, loss in aux_losses.items()}

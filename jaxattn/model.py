@@ -11,6 +11,7 @@ from jaxattn.cache import Cache
 from jaxattn.errors import InputError
 from jaxattn.layers.mixer import MIXERS, Activations, AuxLosses, Context, Mixer, MixerConfig, Phase
 from jaxattn.layers.parts import RMSNorm, projection
+from jaxattn.layers.shard import TimeShard
 from jaxattn.layers.size import Size
 from jaxattn.model_config import ModelConfig
 from jaxattn.ops.blocks import contract
@@ -45,7 +46,11 @@ class Block(nnx.Module):
         self.mlp_post_norm = RMSNorm(size.width, size) if config.mlp and size.post_norms else None
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
-        mixed, losses = self.mixer(self.mixer_norm(x), context)
+        if (shard := context.shard) and not self.mixer.splits_time:
+            whole = Context(shard.segment_ids, positions(shard.segment_ids), context.phase, context.layer)
+            mixed, losses = shard.own(self.mixer(shard.whole(self.mixer_norm(x)), whole))
+        else:
+            mixed, losses = self.mixer(self.mixer_norm(x), context)
         return self.after_mixer(x, mixed), losses
 
     def after_mixer(self, x: Activations, mixed: Activations) -> Activations:
@@ -85,12 +90,18 @@ class Model(nnx.Module):
         *,
         phase: Phase = "train",
         remat: bool = False,
+        shard: TimeShard | None = None,
     ) -> tuple[Activations, AuxLosses]:
-        """What the head reads, and each auxiliary loss for each token, summed over layers."""
+        """What the head reads, and each auxiliary loss for each token, summed over layers.
+
+        With a `shard`, the arguments are whole rows, and the results are this device's part of them.
+        """
         tokens, segment_ids = jnp.asarray(tokens), None if segment_ids is None else jnp.asarray(segment_ids)
         check_shapes(tokens=(tokens, "batch time"), segment_ids=(segment_ids, "batch time"))
         places = jnp.arange(tokens.shape[1])[None] if segment_ids is None else positions(segment_ids)
-        context = Context(segment_ids, places, phase)
+        if shard:
+            tokens, segment_ids, places = shard.own((tokens, segment_ids, places))
+        context = Context(segment_ids, places, phase, shard=shard)
         x = self.embed(tokens, context)
         totals: AuxLosses = {}
         for layer, block in enumerate(self.blocks):
@@ -151,11 +162,15 @@ class Model(nnx.Module):
         return ["dense", "train"] if any(mixer.has_dense_phase for mixer in self.mixers) else ["train"]
 
     def weights(self) -> Weights:
-        return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(self))}
+        return named_weights(self)
 
     def with_weights(self, weights: Weights) -> "Model":
         structure, state = nnx.split(self)
         return nnx.merge(structure, nnx.map_state(lambda path, old: old.replace(weights[_dotted(path)]), state))
+
+
+def named_weights(module: nnx.Module) -> Weights:
+    return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
 
 
 def _dotted(path: tuple) -> str:

@@ -1,7 +1,7 @@
 """Reads configs: a size's preset, under an architecture's, under the user's file, under `key=value` overrides."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,11 @@ def parse_overrides(overrides: Iterable[str]) -> Tree:
             value = {part: value}
         tree = merge(tree, value)
     return tree
+
+
+def dotted(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def merge(base: Tree, top: Tree) -> Tree:

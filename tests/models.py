@@ -1,5 +1,6 @@
 """Tiny models for tests."""
 
+import jax
 import numpy as np
 
 from jaxattn.model import Model
@@ -23,7 +24,7 @@ def random_model(config):
         name: (rng.normal(0, 0.3, weight.shape) + name.endswith("scale")).astype(np.float32)
         for name, weight in model.weights().items()
     }
-    return model.with_weights(weights)
+    return model.with_weights(jax.device_put(weights))
 
 
 def tiny_model(architecture, *overrides):

@@ -161,7 +161,7 @@ def test_the_last_override_of_a_key_wins_touches_nothing_else_and_is_stored(chan
         expected[section][name] = value
     config = read_run_config("window", [f"{key}={value}" for key, value in changes])
     assert config.model_dump() == expected
-    assert RunConfig.parse(presets._parse(presets.to_yaml(expected).encode(), "stored")) == config
+    assert RunConfig.parse(presets._parse(presets.to_yaml(expected).encode(), "stored")).model_dump() == expected
 
 
 @settings(quick, max_examples=80)

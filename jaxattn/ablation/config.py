@@ -72,7 +72,7 @@ class AblationConfig(NamedTuple):
 def read_ablation(config: str, overrides: Sequence[str] = ()) -> AblationConfig:
     """From an ablation's name or a YAML file, and `key=value` overrides."""
     base = presets.read_yaml(Path(config)) if presets.names_a_file(config) else presets.preset("ablation", config)
-    shared = _overridden(base, presets.parse_overrides(overrides))
+    shared = _overridden(presets.merge({"train": {"needle": True}}, base), presets.parse_overrides(overrides))
     for key in shared:
         if key in _MIXING:
             raise InputError(f"{key} belongs to one arm of an ablation; did you mean 'arms.NAME.{key}'?")
@@ -103,14 +103,14 @@ def _overridden(base: presets.Tree, changes: presets.Tree) -> presets.Tree:
         arms = {name: known.get(name) for name in _as_mapping(changes.pop("arms"))}
     base = base | {"arms": arms}
     # One value for a key ends the file's search over it.
-    fixed = {key for key, _ in grid.dotted(changes)}
+    fixed = {key for key, _ in presets.dotted(changes)}
     fixed |= _BUDGETS if fixed & _BUDGETS else set()
     if "train.learning_rate" in fixed:
         base.pop("learning_rates", None)
     if "grid" in changes and changes["grid"] is None:
         base.pop("grid", None)
     if isinstance(base.get("grid"), dict):
-        base["grid"] = {key: values for key, values in grid.dotted(base["grid"]) if key not in fixed}
+        base["grid"] = {key: values for key, values in presets.dotted(base["grid"]) if key not in fixed}
     return presets.layered(base, changes)
 
 
@@ -155,7 +155,7 @@ def _variants(name: str, protocol: Protocol, shared: presets.Tree, axes: grid.Gr
         except InputError as error:
             raise InputError(f"arm {name!r}: {error}") from None
 
-    axes = {key: values for key, values in axes.items() if key not in dict(grid.dotted(own))}
+    axes = {key: values for key, values in axes.items() if key not in dict(presets.dotted(own))}
     if axes:
         first = config_at(grid.points(axes | own_axes)[0])
         inherited = {

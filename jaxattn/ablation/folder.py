@@ -12,12 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxattn.ablation.grid import dotted
 from jaxattn.errors import InputError, RunError
 from jaxattn.layers.mixer import MIXERS, Mixer
+from jaxattn.presets import dotted
 from jaxattn.training.config import RunConfig
 from jaxattn.training.files import read_json, write_json, write_whole
-from jaxattn.training.folder import _FREE_TO_CHANGE, RunFolder
+from jaxattn.training.folder import FREE_TO_CHANGE, RunFolder
 from jaxattn.training.metrics import metrics_until
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ Identity = dict[str, Any]
 def identity(config: RunConfig, data: dict[str, str], sources: dict[str, str]) -> Identity:
     keys = dotted(config.on_any_device().model_dump())
     return (
-        {key: value for key, value in keys if not key.startswith(_FREE_TO_CHANGE)}
+        {key: value for key, value in keys if not key.startswith(FREE_TO_CHANGE)}
         | {f"the {split} data": digest for split, digest in data.items()}
         | {f"the source of {kind}": digest for kind, digest in sources.items()}
     )

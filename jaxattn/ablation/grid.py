@@ -1,19 +1,14 @@
 """Grids: dotted config keys, each with the values to try."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from jaxattn import presets
 from jaxattn.errors import InputError
+from jaxattn.presets import dotted
 
 Grid = dict[str, list[Any]]
 Point = dict[str, Any]  # one value for each key
-
-
-def dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def as_list(values: Any) -> Any:

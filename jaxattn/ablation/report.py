@@ -58,6 +58,8 @@ def _section(results: Results, index: int, planned: list[PlannedArm], looks: Loo
         "arms": arms,
         "choices": _gaps(arms, comparison["metric"], looks) + _sweeps(arms, comparison["metric"], looks),
         "training": _training(arms, comparison["metric"], looks) if arms else [],
+        "context": _by_position(arms, looks) + _first_token(arms, looks) if arms else [],
+        "needles": _needles(arms),
         "serving": _serving(arms, comparison["metric"], looks, results["serving_length"]) if arms else [],
     }
 
@@ -125,6 +127,54 @@ def _training(arms: list[Entry], metric: str, looks: Looks) -> list[Picture]:
             ("flops", "Training FLOPs", "Loss against FLOPs"),
             ("seconds", "Seconds in training steps", "Loss against time"),
         )
+    ]
+
+
+def _over_seeds(arm: Entry, key: str, field: str) -> list[float]:
+    return np.mean([[entry[field] for entry in run[key]] for run in arm["runs"]], axis=0).tolist()
+
+
+def _by_position(arms: list[Entry], looks: Looks) -> list[Picture]:
+    series = [
+        Series(
+            arm["name"],
+            [last + 1 for last in _over_seeds(arm, "loss_by_position", "last")],
+            _over_seeds(arm, "loss_by_position", "loss"),
+        )
+        for arm in arms
+    ]
+    picture = plots.lines(series, looks, "Tokens so far in the document", "Test loss (nats)", log_x="{:,.0f}".format)
+    return [Picture("Loss by position; a point is the mean since the one before", picture)]
+
+
+def _first_token(arms: list[Entry], looks: Looks) -> list[Picture]:
+    series = []
+    for arm in arms:
+        masses = np.mean([np.array(run.get("first_token_mass", []), float) for run in arm["runs"]], axis=0)
+        if len(layers := np.flatnonzero(~np.isnan(masses))):
+            series.append(Series(arm["name"], layers.tolist(), masses[layers].tolist()))
+    caption = "Attention to a document's first token"
+    return [Picture(caption, plots.lines(series, looks, "Layer", "Share of attention"))] if series else []
+
+
+def _needles(arms: list[Entry]) -> list[dict[str, Any]]:
+    """For each arm, a row of cells for each length. All arms share one scale of shades."""
+    grids = {
+        arm["name"]: [
+            cell | {"gain": gain, "exact_match": exact}
+            for cell, gain, exact in zip(
+                arm["runs"][0]["needle"],
+                *(_over_seeds(arm, "needle", key) for key in ("gain", "exact_match")),
+                strict=True,
+            )
+        ]
+        for arm in arms
+        if arm["runs"][0].get("needle")
+    }
+    most = max([1.0, *(cell["gain"] for cells in grids.values() for cell in cells)])
+    return [
+        {"name": name, "cells": [cell | {"shade": max(cell["gain"], 0) / most} for cell in cells]}
+        for name, cells in grids.items()
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn.ablation import grid
+from jaxattn import presets
 from jaxattn.ablation.config import Protocol
 from jaxattn.ablation.differences import differences
 from jaxattn.ablation.plan import PlannedArm, Run
@@ -112,7 +112,7 @@ def as_csv(results: Results) -> str:
     rows = []
     for run in results["runs"] + results["failed"]:
         setting = results["comparisons"][run["comparison"]]["setting"]
-        cells = {"name": run["name"]} | dict(grid.dotted(setting)) | run
+        cells = {"name": run["name"]} | dict(presets.dotted(setting)) | run
         rows.append({key: _as_text(value) for key, value in cells.items() if not isinstance(value, dict | list)})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")

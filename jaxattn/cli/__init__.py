@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxattn.cli import ablate, cost, evaluate, generate, terminal, train
+from jaxattn.cli import ablate, cost, evaluate, generate, retrofit, terminal, train
 from jaxattn.errors import InputError, RunError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app.command()(ablate.ablate)
 app.command()(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
+app.command()(retrofit.retrofit)
 app.command()(cost.cost)
 
 

@@ -1,19 +1,14 @@
 """`jaxattn ablate`."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from jaxattn.cli import terminal
+from jaxattn.cli.cores import split_cpu
 from jaxattn.cli.plugins import Plugins
 from jaxattn.cli.shared import Overrides, progress
-
-if TYPE_CHECKING:
-    from jaxattn.training.trainer import Trainer
 
 
 def ablate(
@@ -36,7 +31,9 @@ def ablate(
     if "=" in config and not Path(config).is_file():
         config, overrides = "default", [config, *overrides]
     out = (out or Path("runs", Path(config).stem)).expanduser()
-    ablation = Ablation(read_ablation(config, overrides), out)
+    settings = read_ablation(config, overrides)
+    split_cpu(settings.comparisons[0].arms[0].config)
+    ablation = Ablation(settings, out)
     terminal.warn(ablation.warnings)
     if dry_run:
         table, total = preview(ablation.arms, ablation.folder)
@@ -44,7 +41,7 @@ def ablate(
         print(f"\n{total}")
         return
 
-    results = ablation.run(_watch)
+    results = ablation.run(progress)
     for comparison in results["comparisons"]:
         print(summary.title(comparison), end="\n\n")
         if comparison["ranking"]:
@@ -53,9 +50,3 @@ def ablate(
     print(*summary.notes(results), *summary.problems(results), f"Report: {out / 'report.html'}", sep="\n")
     if summary.failures(results):
         raise typer.Exit(1)
-
-
-@contextlib.contextmanager
-def _watch(caption: str, trainer: "Trainer") -> Iterator[Callable[[dict[str, Any]], None]]:
-    with progress({caption: trainer}) as on_step:
-        yield functools.partial(on_step, caption)

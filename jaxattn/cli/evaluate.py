@@ -8,7 +8,7 @@ import typer
 
 from jaxattn.cli import terminal
 from jaxattn.cli.plugins import Plugins
-from jaxattn.cli.shared import AsJson, show
+from jaxattn.cli.shared import AsJson, StoredModel, show
 
 _MOST = 1 << 24
 
@@ -18,7 +18,7 @@ def _count(help: str, default: str | bool = False, least: int = 1) -> Any:
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or a Hugging Face name or folder.")],
+    model: StoredModel,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read text, as in data.text_field=body.")
     ] = None,
@@ -35,6 +35,9 @@ def evaluate(
     needle: Annotated[bool, typer.Option("--needle", help="Test recall of a key, over length and depth.")] = False,
     first_token: Annotated[
         bool, typer.Option("--first-token", help="Measure each layer's attention to the first token.")
+    ] = False,
+    share: Annotated[
+        bool, typer.Option("--share", help="Measure how much of the real attention the mask or indexer keeps.")
     ] = False,
     batch: Annotated[int | None, _count("Rows at once. It changes only speed and memory.")] = None,
     as_json: AsJson = False,
@@ -55,6 +58,7 @@ def evaluate(
         top_k=top_k,
         needle=needle,
         first_token=first_token,
+        share=share,
         batch=batch,
     )
     result = evaluate(model, request)
@@ -65,7 +69,7 @@ def evaluate(
 
 
 def _show_tables(result: dict[str, Any]) -> None:
-    show({name: value for name, value in result.items() if isinstance(value, int | float)}, as_json=False)
+    show(result, as_json=False)
     if result.get("loss_beyond_training_length", 0) is None:
         terminal.warn(["no scored token has more of its document before it than the training length"])
     spans = [

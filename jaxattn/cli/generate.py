@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from jaxattn.cli.plugins import Plugins
-from jaxattn.cli.shared import AsJson
+from jaxattn.cli.shared import AsJson, StoredModel
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or a Hugging Face name or folder.")],
+    model: StoredModel,
     prompts: Annotated[list[str], typer.Option("--prompt", help="Text to continue. Repeat it for a batch.")],
     max_tokens: Annotated[int, typer.Option(min=1, max=1 << 24, help="The most to add to each prompt.")] = 128,
     temperature: Annotated[

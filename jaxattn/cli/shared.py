@@ -14,24 +14,23 @@ if TYPE_CHECKING:
     from jaxattn.training.trainer import Trainer
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="An architecture's name, or a YAML file.")]
+StoredModel = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or a Hugging Face name or folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in size=25m train.seed=1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
 @contextlib.contextmanager
-def progress(trainers: dict[str, "Trainer"]) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+def progress(name: str, trainer: "Trainer") -> Iterator[Callable[[dict[str, Any]], None]]:
     with terminal.progress_bars() as bars:
-        tasks = {}
-        for name, trainer in trainers.items():
-            steps, done = trainer.plan.steps, trainer.folder.result() is not None
-            tasks[name] = bars.add_task(name, start=False, total=steps, completed=steps * done, status="done" * done)
+        steps, done = trainer.plan.steps, trainer.folder.result() is not None
+        task = bars.add_task(name, start=False, total=steps, completed=steps * done, status="done" * done)
 
-        def on_step(name: str, line: dict[str, Any]) -> None:
+        def on_step(line: dict[str, Any]) -> None:
             status = f"loss {line['loss']:.3f}"
-            bars.start_task(tasks[name])
-            bars.update(tasks[name], completed=line["step"], total=trainers[name].plan.steps, status=status)
+            bars.start_task(task)
+            bars.update(task, completed=line["step"], total=trainer.plan.steps, status=status)
             if "validation_loss" in line and not bars.console.is_terminal:  # a log file sees no bar
-                terminal.tell(f"{name}: step {line['step']} of {trainers[name].plan.steps}, {status}")
+                terminal.tell(f"{name}: step {line['step']} of {trainer.plan.steps}, {status}")
 
         yield on_step
 
@@ -45,4 +44,5 @@ def show(values: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(values, indent=2))
     else:
-        terminal.show_table(None, [[name, text(name, value)] for name, value in values.items()])
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        terminal.show_table(None, [[name, text(name, value)] for name, value in numbers.items()])

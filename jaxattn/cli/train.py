@@ -1,12 +1,12 @@
 """`jaxattn train`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jaxattn.cli import terminal
+from jaxattn.cli.cores import split_cpu
 from jaxattn.cli.plugins import Plugins
 from jaxattn.cli.shared import Config, Overrides, progress, show
 
@@ -36,6 +36,8 @@ def train(
     from jaxattn.training.trainer import Trainer
 
     settings = read_run_config(config, overrides or [])
+    if coordinator is None:
+        split_cpu(settings)
     hosts.connect(coordinator, host_count, host)
     if not hosts.is_first():
         terminal.hide_logs()
@@ -43,6 +45,6 @@ def train(
         return
     trainer, name = Trainer(settings, load_corpus(settings.data), out), Path(config).stem
     terminal.warn(trainer.warnings)
-    with progress({name: trainer}) as on_step:
-        result = trainer.run(functools.partial(on_step, name))
+    with progress(name, trainer) as on_step:
+        result = trainer.run(on_step)
     show(result, as_json=False)

@@ -31,16 +31,18 @@ class Bytes:
 
 
 class Subwords:
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, start: int | None = None) -> None:
+        """A published model has no room for a start token of ours, so it names one of its own."""
         # Settings meant for single inputs would cut or pad a corpus, and "<s>" in a document is only text.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True
         self._tokenizer = tokenizer
-        self.start = max(tokenizer.get_vocab().values()) + 1
-        self.vocab_size = (self.start // 64 + 1) * 64  # matrix units want a round size
+        self._ids = max(tokenizer.get_vocab().values()) + 1
+        self.start = self._ids if start is None else start
+        self.vocab_size = (self._ids // 64 + 1) * 64 if start is None else self._ids  # matrix units want a round size
         self.json = tokenizer.to_str()
-        self.record = np.dtype([("id", "<u2" if self.start <= 1 << 16 else "<u4"), ("bytes", "<u2")])
+        self.record = np.dtype([("id", "<u2" if self._ids <= 1 << 16 else "<u4"), ("bytes", "<u2")])
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
@@ -50,14 +52,14 @@ class Subwords:
         ]
 
     def token_table(self) -> tuple[np.ndarray, int]:
-        vocab, sizes = self._tokenizer.get_vocab(), np.zeros(self.start, np.uint16)
+        vocab, sizes = self._tokenizer.get_vocab(), np.zeros(self._ids, np.uint16)
         if "ByteLevel" in str(json.loads(self.json)["decoder"]):  # it spells each byte with one character
             sizes[list(vocab.values())] = [len(token) for token in vocab]
         else:  # a second copy shows the space that a decoder drops from the start of a text
             once, twice = (self._tokenizer.decode_batch([[id] * n for id in vocab.values()], False) for n in (1, 2))
             for (token, id), one, two in zip(vocab.items(), once, twice, strict=True):
                 sizes[id] = 1 if re.fullmatch("<0x..>", token) else len(two.encode()) - len(one.encode())
-        return sizes, next((vocab[token] for token in _ENDS_OF_TEXT if token in vocab), self.start)
+        return sizes, next((vocab[token] for token in _ENDS_OF_TEXT if token in vocab), self._ids)
 
 
 class Symbols:

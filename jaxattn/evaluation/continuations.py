@@ -4,13 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxattn.data.batches import Batch
-from jaxattn.devices import Devices
 from jaxattn.evaluation.score import Scorer
-from jaxattn.model import Model
+from jaxattn.model import Weights
 
 # A prompt of at least one token, and its answer.
 Pair = tuple[Sequence[int], Sequence[int]]
@@ -21,10 +19,11 @@ class Likelihood(NamedTuple):
     greedy: bool  # whether greedy decoding gives the answer
 
 
-def likelihoods(model: Model, pairs: Sequence[Pair], batch: int, devices: Devices) -> list[Likelihood]:
-    """Pairs are packed as documents into rows as long as the longest, so one compiled shape serves them all."""
+def likelihoods(scorer: Scorer, weights: Weights, pairs: Sequence[Pair], length: int = 0) -> list[Likelihood]:
+    """Pairs are packed as documents into rows of `length` or the longest pair's, so one compiled shape serves all."""
+    assert scorer.packed
     sizes = {number: len(prompt) + len(answer) - 1 for number, (prompt, answer) in enumerate(pairs) if len(answer)}
-    length = room = max(sizes.values(), default=0)
+    length = room = max([length, *sizes.values()])
     rows: list[list[int]] = []
     for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if not rows or sizes[number] > room:
@@ -33,8 +32,7 @@ def likelihoods(model: Model, pairs: Sequence[Pair], batch: int, devices: Device
         rows[-1].append(number)
         room -= sizes[number]
 
-    scorer, weights = Scorer(model, devices, batch, packed=True), jax.device_put(model.weights(), devices.everywhere)
-    nats, misses = np.zeros((2, len(pairs)))
+    weights, (nats, misses) = scorer.placed(weights), np.zeros((2, len(pairs)))
     for some in itertools.batched(rows, scorer.batch):
         packed = _packed(pairs, some, length)
         losses, hits = (scores[packed.scored] for scores in scorer.tokens(weights, packed))

@@ -9,8 +9,18 @@ from jaxtyping import Int
 
 from jaxattn.data.batches import Batch, Rows
 from jaxattn.errors import InputError
+from jaxattn.pretrained.checkpoint import Pretrained
 
 PerToken = Int[np.ndarray, "batch time"]
+# What the start token comes before. With "nothing", a document's first token has no context and isn't scored.
+Starts = Literal["documents", "documents and rows", "nothing"]
+
+
+def starts_for(origin: Pretrained | None) -> Starts:
+    """A published model's rows begin with its start token only if its tokenizer puts one before every text."""
+    if origin is None:
+        return "documents"
+    return "nothing" if origin.leading_token() is None else "documents and rows"
 
 
 class Passage(NamedTuple):
@@ -27,8 +37,7 @@ class Excerpt:
     most_tokens: int | None = None  # an even sample of about this many
     sequences: int | None = None  # or the first so many rows
     score_from: int = 0  # a row's earlier tokens are only read
-    # What the start token comes before. With "nothing", a document's first token has no context and isn't scored.
-    starts: Literal["documents", "documents and rows", "nothing"] = "documents"
+    starts: Starts = "documents"
 
     def __post_init__(self) -> None:
         if self.most_tokens and self.sequences:

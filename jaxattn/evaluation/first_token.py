@@ -8,14 +8,11 @@ from jaxtyping import Array, Float
 from jaxattn.data.batches import Batch
 from jaxattn.devices import Devices
 from jaxattn.evaluation.excerpt import Excerpt
-from jaxattn.layers.mixer import Context
+from jaxattn.evaluation.layers import context_of
 from jaxattn.model import Model, Weights
-from jaxattn.ops.documents import positions
 
 
-def first_token_mass(
-    model: Model, excerpt: Excerpt, *, batch: int = 8, devices: Devices | None = None
-) -> list[float | None]:
+def first_token_mass(model: Model, excerpt: Excerpt, batch: int, devices: Devices) -> list[float | None]:
     """For each layer, a mean over its heads and the queries that are scored; None for a layer without a softmax.
 
     The first token's own query is left out, since it has nothing else to read.
@@ -23,7 +20,7 @@ def first_token_mass(
 
     def row_sums(weights: Weights, batch: Batch) -> tuple[list[Float[Array, " batch"] | None], Float[Array, " batch"]]:
         trained, segment_ids = model.with_weights(weights), jnp.asarray(batch.segment_ids)
-        context = Context(segment_ids, positions(segment_ids), "inference")
+        context = context_of(segment_ids)
         x, counted = trained.embed(jnp.asarray(batch.inputs), context), batch.scored & (context.positions > 0)
         sums = []
         for layer, block in enumerate(trained.blocks):
@@ -32,8 +29,7 @@ def first_token_mass(
             x, _ = block(x, context._replace(layer=layer))
         return sums, counted.sum(1)
 
-    devices = devices or Devices()
-    measure, rows = jax.jit(devices.on_shares(row_sums, summed=False)), devices.rows_to_hold(batch)
+    measure, rows = jax.jit(devices.on_shares(row_sums)), devices.rows_to_hold(batch)
     weights = jax.device_put(model.weights(), devices.everywhere)
     results = [jax.device_get(measure(weights, devices.shard(each.batch, rows))) for each in excerpt.passages(rows)]
     sums, count = jax.tree.map(lambda *parts: float(np.sum(parts, dtype=float)), *results)

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxattn.data.batches import Rows
 from jaxattn.data.tokenizer import Tokenizer
-from jaxattn.devices import Devices
 from jaxattn.errors import InputError
 from jaxattn.evaluation.continuations import Pair, likelihoods
-from jaxattn.model import Model
+from jaxattn.evaluation.score import Scorer
+from jaxattn.model import Weights
 
 _LEAD, _END, _LETTERS = " The key is", ".", 6
 
@@ -42,7 +42,8 @@ class _Trial(NamedTuple):
 
 
 def needle_grid(
-    model: Model,
+    scorer: Scorer,
+    weights: Weights,
     rows: Rows,
     tokenizer: Tokenizer,
     lengths: Sequence[int] | None = None,
@@ -50,8 +51,6 @@ def needle_grid(
     trials: int = 4,
     *,
     start_token: bool = True,
-    batch: int = 8,
-    devices: Devices | None = None,
 ) -> list[dict[str, Any]]:
     """A cell for each `length` and `depth`, with its mean `gain` and `exact_match`.
 
@@ -78,7 +77,7 @@ def needle_grid(
     for (length, depth), (number, trial) in itertools.product(cells, enumerate(drawn)):
         places = number * len(text) // trials + np.arange(length - len(start) - trial.question_size)
         pairs += trial.pairs(text[places % len(text)].tolist(), depth, start)
-    scores = np.reshape(likelihoods(model, pairs, batch, devices or Devices()), (len(cells), trials, 2, 2))
+    scores = np.reshape(likelihoods(scorer, weights, pairs, rows.length), (len(cells), trials, 2, 2))
     return [
         {"length": length, "depth": float(depth), "gain": float(key[0] - decoy[0]), "exact_match": float(key[1])}
         for (length, depth), (key, decoy) in zip(cells, scores.mean(1), strict=True)

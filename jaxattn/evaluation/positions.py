@@ -4,19 +4,7 @@ import itertools
 
 import numpy as np
 
-from jaxattn.data.batches import Rows
-from jaxattn.devices import Devices
-from jaxattn.evaluation.excerpt import Excerpt
-from jaxattn.evaluation.score import Scorer, Tally
-from jaxattn.model import Model
-
-
-def loss_by_position(
-    model: Model, rows: Rows, most_tokens: int | None = None, *, batch: int = 8, devices: Devices | None = None
-) -> list[dict[str, float]]:
-    """`spans` for an even sample of the rows. Rows longer than those of training show the loss beyond it."""
-    scorer = Scorer(model, devices or Devices(), batch, packed=rows.packed)
-    return spans(scorer.tally(model.weights(), Excerpt(rows, most_tokens)))
+from jaxattn.evaluation.score import Tally
 
 
 def spans(tally: Tally, training_length: int | None = None) -> list[dict[str, float]]:

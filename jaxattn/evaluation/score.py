@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxattn.data.batches import Batch, Rows
+from jaxattn.data.batches import Batch
 from jaxattn.devices import Devices
 from jaxattn.errors import InputError
 from jaxattn.evaluation.excerpt import Excerpt
@@ -45,18 +45,22 @@ class Scorer:
 
     def __init__(self, model: Model, devices: Devices, batch: int, *, packed: bool) -> None:
         def scores(weights: Weights, batch: Batch) -> tuple[Float[Array, "batch last"], Bool[Array, "batch last"]]:
-            trained = model.with_weights(weights)
-            hidden, _ = trained.hidden(batch.inputs, batch.segment_ids if packed else None, phase="inference")
+            trained, shard = model.with_weights(weights), devices.time_shard(batch)
+            hidden, _ = trained.hidden(
+                batch.inputs, batch.segment_ids if packed else None, phase="inference", shard=shard
+            )
+            hidden = shard.whole(hidden) if shard else hidden
             return token_scores(trained, hidden[:, -batch.targets.shape[1] :], jnp.maximum(batch.targets, 0))
 
-        self._scores, self._vocab_size = jax.jit(devices.on_shares(scores, summed=False)), model.size.vocab_size
+        self._scores, self._vocab_size = jax.jit(devices.on_shares(scores)), model.size.vocab_size
         self._devices, self.batch = devices, devices.rows_to_hold(batch)
+        self.packed = packed
 
-    def __call__(self, weights: Weights, rows: Rows, most_tokens: int | None = None) -> Score:
-        return self.tally(weights, Excerpt(rows, most_tokens)).score()
+    def placed(self, weights: Weights) -> Weights:
+        return jax.device_put(weights, self._devices.everywhere)
 
     def tally(self, weights: Weights, excerpt: Excerpt) -> Tally:
-        weights, sums = jax.device_put(weights, self._devices.everywhere), np.zeros((4, excerpt.rows.length + 1))
+        weights, sums = self.placed(weights), np.zeros((4, excerpt.rows.length + 1))
         for batch, positions, sizes in excerpt.passages(self.batch):
             nats, hits = self.tokens(weights, batch, excerpt.first_column)
             scored = batch.scored

@@ -8,7 +8,6 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import PositiveInt, model_validator
 
-from jaxattn import ops
 from jaxattn.layers.mixer import Activations, Context, MixerConfig
 from jaxattn.layers.parts import RMSNorm, join_heads, projection, split_heads
 from jaxattn.layers.recurrent import Channels, Decay, Memory, Recurrent, ShortConvolution
@@ -51,15 +50,15 @@ class DeltaNet(Recurrent):
     def extend(self, x: Activations, context: Context, cache: Memory) -> tuple[Activations, Memory]:
         mixed, tail = self.conv(self.qkv(x), context, cache.tail)
         q, k, v = jnp.split(jax.nn.silu(mixed), [self.keys, 2 * self.keys], axis=-1)
-        out, state = ops.delta_rule(
+        out, state = self.recur(
             _unit(split_heads(q, self.config.head_dim)),
             _unit(split_heads(k, self.config.head_dim)),
             split_heads(v, self.value_dim),
-            jax.nn.sigmoid(self.beta(x).astype(jnp.float32)),
+            context,
+            cache.state,
+            beta=jax.nn.sigmoid(self.beta(x).astype(jnp.float32)),
             log_decay=self.log_decay(x),
-            state=cache.state,
-            segment_ids=context.segment_ids,
-            backend=self.config.backend,
+            scale=self.config.head_dim**-0.5,
         )
         return self.out(self.gated(join_heads(self.norm(out)), x)), Memory(state, tail)
 

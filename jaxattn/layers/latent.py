@@ -86,15 +86,17 @@ class LatentAttention(Absorbed):
 
     kind = "mla"
     windowed_kind = "mla-window"
+    indexed_kind = "mla-dsa"
     Config: ClassVar[type[LatentConfig]] = LatentConfig
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
         q, q_turned, latent, k_turned = self.parts(x, context)
+        (latent, k_turned), places = context.keys((latent, k_turned))
         k = split_heads(self.k_up(latent[:, :, 0]), self.config.head_dim)
         v = split_heads(self.v_up(latent[:, :, 0]), self.value_dim)
         q = jnp.concatenate([q, q_turned], axis=-1)
-        k = jnp.concatenate([k, jnp.broadcast_to(k_turned, q_turned.shape)], axis=-1)
-        out = self.attend(q, (k, v), segment_ids=context.segment_ids, backend=self.config.backend)
+        k = jnp.concatenate([k, k_turned.repeat(self.config.heads, axis=2)], axis=-1)
+        out = self.attend(q, (k, v), backend=self.config.backend, **places)
         return self.mix_heads(out, x), {}
 
     def forward_flops(self, lengths: Lengths) -> Flops:

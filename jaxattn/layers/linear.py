@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxattn import ops
 from jaxattn.layers.mixer import Activations, Context, MixerConfig
 from jaxattn.layers.parts import RMSNorm, join_heads, projection, split_heads
 from jaxattn.layers.recurrent import Memory, Recurrent
@@ -28,16 +27,9 @@ class LinearAttention(Recurrent):
 
     def extend(self, x: Activations, context: Context, cache: Memory) -> tuple[Activations, Memory]:
         q, k, v = jnp.split(split_heads(self.qkv(x), self.config.head_dim), 3, axis=2)
-        sums, state = ops.linear_attention(
-            _features(q),
-            _features(k),
-            # One more value that is always 1 sums the weights, which is the normaliser.
-            jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1),
-            state=cache.state,
-            segment_ids=context.segment_ids,
-            scale=1,
-            backend=self.config.backend,
-        )
+        # One more value that is always 1 sums the weights, which is the normaliser.
+        v = jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)
+        sums, state = self.recur(_features(q), _features(k), v, context, cache.state)
         return self.out(join_heads(sums[..., :-1] / jnp.maximum(sums[..., -1:], 1e-6))), Memory(state)
 
 
@@ -60,16 +52,8 @@ class LightningAttention(Recurrent):
 
     def extend(self, x: Activations, context: Context, cache: Memory) -> tuple[Activations, Memory]:
         q, k, v = jnp.split(split_heads(jax.nn.silu(self.qkv(x)), self.config.head_dim), 3, axis=2)
-        out, state = ops.linear_attention(
-            q,
-            k,
-            v,
-            log_decay=jnp.broadcast_to(-self.rates(context.layer), v.shape[:3]),
-            state=cache.state,
-            segment_ids=context.segment_ids,
-            scale=1,
-            backend=self.config.backend,
-        )
+        log_decay = jnp.broadcast_to(-self.rates(context.layer), v.shape[:3])
+        out, state = self.recur(q, k, v, context, cache.state, log_decay=log_decay)
         return self.out(self.norm(join_heads(out)) * jax.nn.sigmoid(self.gate(x))), Memory(state)
 
 

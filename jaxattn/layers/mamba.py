@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import PositiveInt, model_validator
 
-from jaxattn import ops
 from jaxattn.layers.mixer import Activations, Context, MixerConfig
 from jaxattn.layers.parts import RMSNorm, join_heads, projection, split_heads
 from jaxattn.layers.recurrent import Decay, Memory, Recurrent, ShortConvolution
@@ -57,16 +56,8 @@ class Mamba(Recurrent):
         x = jax.nn.silu(x)
         k, q, low_rank = jnp.split(self.selection(x), [states, 2 * states], axis=-1)
         step, log_decay = self.decay(self.step(low_rank))
-        out, state = ops.linear_attention(
-            q[:, :, None],
-            k[:, :, None],
-            (step * x[..., None]).astype(x.dtype),
-            log_decay=log_decay,
-            state=cache.state,
-            segment_ids=context.segment_ids,
-            scale=1,
-            backend=self.config.backend,
-        )
+        v = (step * x[..., None]).astype(x.dtype)
+        out, state = self.recur(q[:, :, None], k[:, :, None], v, context, cache.state, log_decay=log_decay)
         return self.out((out[..., 0] + self.skip[...] * x) * jax.nn.silu(gate)), Memory(state, tail)
 
 
@@ -93,16 +84,7 @@ class Mamba2(Recurrent):
         mixed, tail = self.conv(mixed, context, cache.tail)
         x, k, q = jnp.split(jax.nn.silu(mixed), [self.inner, self.inner + self.keys], axis=-1)
         x, (step, log_decay) = split_heads(x, dim), self.decay(step)
-        out, state = ops.linear_attention(
-            split_heads(q, states),
-            split_heads(k, states),
-            (step[..., None] * x).astype(x.dtype),
-            log_decay=log_decay,
-            state=cache.state,
-            segment_ids=context.segment_ids,
-            scale=1,
-            backend=self.config.backend,
-        )
-        return self.out(self.norm(join_heads(out + self.skip[...][:, None] * x) * jax.nn.silu(gate))), Memory(
-            state, tail
-        )
+        q, k, v = split_heads(q, states), split_heads(k, states), (step[..., None] * x).astype(x.dtype)
+        out, state = self.recur(q, k, v, context, cache.state, log_decay=log_decay)
+        gated = join_heads(out + self.skip[...][:, None] * x) * jax.nn.silu(gate)
+        return self.out(self.norm(gated)), Memory(state, tail)

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxattn.errors import InputError, unknown
+from jaxattn.layers.shard import TimeShard
 from jaxattn.layers.size import Size
 from jaxattn.schema import Section
 
@@ -26,11 +27,16 @@ class Context(NamedTuple):
     positions: Int[Array, "#batch time"]
     phase: Phase
     layer: int = 0
+    shard: TimeShard | None = None  # only for a mixer that `splits_time`
 
     @property
     def real(self) -> Bool[Array, "#batch time"]:
         """Which tokens aren't padding. In `extend`, they come first in each row."""
         return jnp.ones_like(self.positions, bool) if self.segment_ids is None else self.segment_ids >= 0
+
+    def keys(self, entries: PyTree, window: int | None = None) -> tuple[Any, dict[str, Any]]:
+        """What queries with that window can read, wherever it lies, and the ops' keywords that describe it."""
+        return self.shard.keys(entries, window) if self.shard else (entries, {"segment_ids": self.segment_ids})
 
 
 class MixerConfig(Section):
@@ -50,6 +56,15 @@ class MixerConfig(Section):
         dense = self.dense()
         kind = vars(MIXERS[dense.kind]).get("windowed_kind")
         return dense.as_kind(kind, window=window, sink_tokens=sink_tokens) if kind else None
+
+    def indexed(self, top_k: int, **selection: Any) -> "MixerConfig | None":
+        """The same attention, over an indexer's choice. None for a mixer that can't take one, or gains nothing."""
+        kind = vars(MIXERS[self.kind]).get("indexed_kind")
+        return self.as_kind(kind, top_k=top_k, **selection) if kind else None
+
+    def unindexed(self) -> "MixerConfig":
+        """The same mixer, reading all that its indexer, if it has one, chooses from."""
+        return self
 
     def as_kind(self, kind: str, **changes: Any) -> "MixerConfig":
         """Another mixer's config, with every key that the two share."""
@@ -71,8 +86,11 @@ class Mixer(nnx.Module, abc.ABC):
     kind: ClassVar[str]
     Config: ClassVar[type[MixerConfig]] = MixerConfig
     has_dense_phase: ClassVar[bool] = False
-    # The kind that is this one with a window. A subclass, which computes something else, doesn't inherit it.
+    # The kinds that are this one with a window, and with an indexer. A subclass, being another, doesn't inherit them.
     windowed_kind: ClassVar[str | None] = None
+    indexed_kind: ClassVar[str | None] = None
+    # Whether it can work on one device's part of each row. Otherwise every device gives it the whole row.
+    splits_time: ClassVar[bool] = False
     # Attributes whose parameters take no weight decay. Vectors never do.
     no_decay: ClassVar[tuple[str, ...]] = ()
     # Attributes whose parameters learn from the auxiliary losses alone.

@@ -1,8 +1,9 @@
 """What the recurrent mixers share: a state of fixed size, a short convolution, and a learned decay."""
 
 import abc
+import functools
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxattn import ops
 from jaxattn.layers.mixer import Activations, AuxLosses, Context, Flops, Lengths, Mixer
 from jaxattn.layers.parts import projection_flops
+from jaxattn.layers.shard import State
 from jaxattn.layers.size import Size
+from jaxattn.layers.softmax import PerHead
+from jaxattn.ops.blocks import contract
+from jaxattn.ops.recurrence.api import LogDecay
 
 Channels = Float[Array, "batch time channels"]
 Tail = Float[Array, "batch taps-1 channels"]
@@ -21,7 +27,7 @@ Tail = Float[Array, "batch taps-1 channels"]
 class Memory(NamedTuple):
     """None is an empty one."""
 
-    state: Float[Array, "batch heads key value"] | None = None
+    state: State | None = None
     tail: Tail | None = None  # the convolution's last inputs
 
 
@@ -38,6 +44,8 @@ class ShortConvolution(nnx.Module):
 
     def __call__(self, x: Channels, context: Context, tail: Tail | None = None) -> tuple[Channels, Tail | None]:
         before, length = self.tail_shape[0], x.shape[1]
+        if context.shard:
+            tail = context.shard.halo(x, before)
         padded = jnp.pad(x, [(0, 0), (before, 0), (0, 0)]) if tail is None else jnp.concatenate([tail, x], axis=1)
         out = self.kernel[-1] * x + (0 if self.bias is None else self.bias[...])
         for tap in range(before):
@@ -72,12 +80,50 @@ class Recurrent(Mixer):
     # How often a token multiplies by the whole state: to write it and to read it, at least.
     state_passes: ClassVar[int] = 2
     state_shape: tuple[int, int, int]
+    splits_time = True
+    config: Any
 
     @abc.abstractmethod
     def extend(self, x: Activations, context: Context, cache: Memory) -> tuple[Activations, Memory]: ...
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
         return self.extend(x, context, Memory())[0], {}
+
+    def recur(
+        self,
+        q: PerHead,
+        k: PerHead,
+        v: PerHead,
+        context: Context,
+        state: State | None,
+        *,
+        beta: Float[Array, "batch time heads"] | None = None,
+        log_decay: LogDecay | None = None,
+        scale: float = 1,
+    ) -> tuple[PerHead, State | None]:
+        """The delta rule, or without `beta`, linear attention."""
+
+        def run(v: PerHead, state: State | None) -> tuple[PerHead, State]:
+            keywords: dict[str, Any] = {"log_decay": log_decay, "state": state, "segment_ids": context.segment_ids}
+            op = ops.linear_attention if beta is None else functools.partial(ops.delta_rule, beta=beta)
+            return op(q, k, v, **keywords, scale=scale, backend=self.config.backend)
+
+        out, state = run(v, state)
+        if context.shard is None:
+            return out, state
+
+        # A recurrence is linear in the state that enters a part, so each device adds that state's share afterwards.
+        (_, length, heads, _), key = v.shape, k.shape[-1]
+        inherits = (context.real & (context.positions > jnp.arange(length)))[..., None, None]
+        if beta is None:
+            log_decay = jnp.zeros(v.shape[:3]) if log_decay is None else log_decay
+            left = jnp.exp(jnp.where(inherits, log_decay.reshape(*v.shape[:3], -1), 0).cumsum(1)) * inherits
+            reads, transition = scale * left * q.repeat(heads // q.shape[2], axis=2), left[:, -1]
+        else:
+            identity = (jnp.eye(key) * inherits[:, :1]).repeat(heads, axis=1)
+            reads, transition = run(jnp.zeros((*v.shape[:3], key), v.dtype), identity)
+        entering = context.shard.entering_state(transition, state)
+        return (out + contract("bthk,bhkv->bthv", reads.astype(entering.dtype), entering)).astype(out.dtype), None
 
     @property
     def _conv(self) -> ShortConvolution | None:

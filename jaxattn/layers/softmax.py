@@ -2,18 +2,37 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxattn import ops
 from jaxattn.layers.mixer import Activations, AuxLosses, Context, Flops, Lengths, Mixer
 from jaxattn.layers.parts import projection_flops
+from jaxattn.ops.blocks import contract, from_blocks, to_blocks
+from jaxattn.ops.documents import Past, past_of_queries
+from jaxattn.ops.softmax import capped, masked_softmax
 
 PerHead = Float[Array, "batch time _ _"]
 # The keys, then the values. One array may be both.
 Entries = tuple[PerHead, ...]
+# From the slots of some queries to their rows of a `[batch, time, time]` matrix, which is too large to hold.
+Rows = Callable[[Int[Array, " queries"]], Shaped[Array, "batch queries time"]]
+
+
+def past_of(queries: Int[Array, " queries"], x: Activations, context: Context) -> Past:
+    batch, length, _ = x.shape
+    return Past(*(bound[:, queries] for bound in past_of_queries(batch, length, length, context.segment_ids, None)))
+
+
+def map_queries(rows: Rows, queries: Int[Array, " queries"]) -> Shaped[Array, "batch queries ..."]:
+    """A block of them at a time."""
+    return from_blocks(
+        jax.lax.map(lambda block: rows(block[0]), to_blocks(queries[None], min(len(queries), 128))), len(queries)
+    )
 
 
 def store(
@@ -32,6 +51,12 @@ class SoftmaxMixer(Mixer):
     # For one query and one entry, over all heads.
     score_flops: int
     value_flops: int
+    softcap: float | None = None
+    splits_time = True
+
+    @property
+    def sinks(self) -> Float[Array, " heads"] | None:
+        return None
 
     @abc.abstractmethod
     def project(self, x: Activations, context: Context) -> tuple[PerHead, Entries]:
@@ -41,11 +66,13 @@ class SoftmaxMixer(Mixer):
     def finish(self, out: PerHead, x: Activations) -> Activations: ...
 
     def attend(self, q: PerHead, entries: Entries, **keywords: Any) -> Any:
-        return ops.attention(q, entries[0], entries[-1], scale=self.scale, **keywords)
+        keywords |= {"scale": self.scale, "softcap": self.softcap, "sink_logits": self.sinks}
+        return ops.attention(q, entries[0], entries[-1], **keywords)
 
     def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
         """Attention over a whole sequence, under this mixer's mask."""
-        return self.attend(q, entries, segment_ids=context.segment_ids, backend=self.config.backend)
+        entries, places = context.keys(entries)
+        return self.attend(q, entries, backend=self.config.backend, **places)
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
         return self.finish(self.read(*self.project(x, context), x, context), x), {}
@@ -55,6 +82,20 @@ class SoftmaxMixer(Mixer):
         q, entries = self.project(x, context)
         values = jnp.broadcast_to((context.positions == 0)[..., None, None], entries[-1].shape).astype(q.dtype)
         return self.read(q, (entries[0], values), x, context)[..., 0]
+
+    def mask_rows(self, x: Activations, context: Context) -> Rows:
+        """Which tokens some of the queries read."""
+        return lambda queries: past_of(queries, x, context).holds(jnp.arange(x.shape[1]))
+
+    def attention_rows(self, x: Activations, context: Context) -> Rows:
+        """How some of the queries share their attention among those tokens, as a mean over heads."""
+        (q, (k, *_)), visible = self.project(x, context), self.mask_rows(x, context)
+        return lambda queries: self.weigh(q[:, queries], k, visible(queries))[0].mean((2, 3))
+
+    def weigh(self, q: PerHead, k: PerHead, visible: Bool[Array, "batch time keys"]) -> tuple[Array, Array]:
+        """The weights, `[batch, time, key_heads, group, keys]`, and their log-sum-exp."""
+        products = contract("btngd,bsnd->btngs", q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]), k)
+        return masked_softmax(capped(self.scale * products, self.softcap), visible[:, :, None, None])
 
     def empty(self, batch: int, slots: int) -> Entries:
         return tuple(jnp.zeros((batch, slots, *shape), self.dtype) for shape in self.entry_shapes)

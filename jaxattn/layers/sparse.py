@@ -2,25 +2,28 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 from pydantic import PositiveInt
 
 from jaxattn import ops
 from jaxattn.errors import InputError
-from jaxattn.layers.attention import GroupedConfig, GroupedHeads
+from jaxattn.layers.attention import Attention, AttentionConfig
+from jaxattn.layers.indexer import Indexer
 from jaxattn.layers.latent import Absorbed, LatentConfig
 from jaxattn.layers.mixer import Activations, AuxLosses, Context, Flops, Lengths, MixerConfig, Phase
-from jaxattn.layers.parts import projection, projection_flops, split_heads
+from jaxattn.layers.parts import projection_flops
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.size import Heads, Size
-from jaxattn.layers.softmax import Entries, PerHead, SoftmaxMixer, store
+from jaxattn.layers.softmax import Entries, PerHead, Rows, SoftmaxMixer, store
+from jaxattn.ops.attention.sinks import add_sink_logits
+from jaxattn.ops.backends import Backend
 
 # The `index_q`, `index_k` and `index_w` of the sparse ops.
 Index = tuple[Array, Array, Array]
+Indices = Int[Array, "batch time top_k"]
 
 
 class SelectionConfig(Heads, MixerConfig):
@@ -28,13 +31,22 @@ class SelectionConfig(Heads, MixerConfig):
     index_heads: PositiveInt | None = None  # by default `heads`, up to 4
     index_dim: PositiveInt | None = None
     index_interleaved: bool = False  # the layout of the indexer's RoPE: true in GLM-5
+    index_norm: bool = False  # a LayerNorm on the indexer's input, whose scale varies widely in a pretrained model
+    within: PositiveInt | None = None  # the indexer chooses among this many of the latest tokens
+
+    def unindexed(self) -> MixerConfig:
+        return (self.windowed(self.within, 0) if self.within else None) or self.dense()
+
+    @property
+    def indexer_heads(self) -> int:
+        return self.index_heads or min(self.heads, 4)
 
     @property
     def span(self) -> tuple[str, int]:
         return "top_k", self.top_k
 
 
-class SparseConfig(SelectionConfig, GroupedConfig):
+class SparseConfig(SelectionConfig, AttentionConfig):
     def dense(self) -> MixerConfig:
         return self.as_kind("attention")
 
@@ -42,27 +54,6 @@ class SparseConfig(SelectionConfig, GroupedConfig):
 class SparseLatentConfig(SelectionConfig, LatentConfig):
     def dense(self) -> MixerConfig:
         return self.as_kind("mla")
-
-
-class Indexer(nnx.Module):
-    def __init__(self, config: SelectionConfig, size: Size, sources: int, dim: int, rope: Rope, rngs: nnx.Rngs) -> None:
-        self.heads, self.dim, self.rope = config.index_heads or min(config.heads, 4), dim, rope
-        self.q = projection(sources, self.heads * dim, size, rngs)
-        self.k = projection(size.width, dim, size, rngs)
-        self.k_norm = nnx.LayerNorm(dim, dtype=size.arithmetic, use_fast_variance=False, rngs=rngs)
-        self.w = projection(size.width, self.heads, size, rngs)
-
-    def __call__(self, query_source: Float[Array, "batch time _"], x: Activations, context: Context) -> Index:
-        """No gradient goes back through the inputs."""
-        query_source, x = jax.lax.stop_gradient((query_source, x))
-        q = self.rope(split_heads(self.q(query_source), self.dim), context.positions)
-        k = self.rope(split_heads(self.k_norm(self.k(x)), self.dim), context.positions)
-        return q, k[:, :, 0], self.w(x).astype(jnp.float32) * (self.heads * self.dim) ** -0.5
-
-    @property
-    def score_flops(self) -> int:
-        """For one query and one key: a dot product for each head, and their weighted sum."""
-        return 2 * self.heads * (self.dim + 1)
 
 
 class SparseCache(NamedTuple):
@@ -77,55 +68,81 @@ class Selective(SoftmaxMixer):
     auxiliary = ("indexer",)
     indexer: Indexer
 
-    def query_source(self, x: Activations) -> Float[Array, "batch time _"]:
-        return x
+    def low_rank_query(self, x: Activations) -> Float[Array, "batch time rank"] | None:
+        """What the indexer makes its queries from, if not from the layer's input."""
+        return None
+
+    def index(self, x: Activations, context: Context) -> Index:
+        q, w = self.indexer.queries(x, self.low_rank_query(x), context.positions)
+        return q, self.indexer.keys(x, context.positions), w
+
+    def select(self, index: Index, **keywords: Any) -> Indices:
+        top_k = min(self.config.top_k, index[1].shape[1])
+        return ops.select_tokens(*index, top_k=top_k, window=self.config.within, **keywords)
+
+    def read_chosen(self, q: PerHead, entries: Entries, indices: Indices, **keywords: Any) -> tuple[PerHead, Array]:
+        """Also the log-sum-exp over the tokens alone."""
+        keywords |= {"scale": self.scale, "softcap": self.softcap}
+        out, lse = ops.sparse_attention(q, entries[0], entries[-1], indices, return_lse=True, **keywords)
+        return add_sink_logits(out, lse, None if self.sinks is None else self.sinks[None])[0], lse
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
-        (q, entries), index = self.project(x, context), self.indexer(self.query_source(x), x, context)
-        k, v, backend = entries[0], entries[-1], self.config.backend
-        shared = {"segment_ids": context.segment_ids, "backend": backend}
+        (q, entries), (index_q, index_k, index_w) = self.project(x, context), self.index(x, context)
+        (entries, index_k), places = context.keys((entries, index_k), self.config.within)
+        index, backend = (index_q, index_k, index_w), self.config.backend
+        gathering: Backend = "xla" if backend == "mosaic_tpu" else backend  # a TPU's only kernel is the selection's
+        indices = lse = None
         if context.phase == "dense":
-            indices = None
-            out, lse = self.attend(q, entries, return_lse=True, **shared)
+            out = self.attend(q, entries, window=self.config.within, backend=backend, **places)
         else:
-            indices = ops.select_tokens(*index, top_k=min(self.config.top_k, x.shape[1]), **shared)
-            out, lse = ops.sparse_attention(q, k, v, indices, scale=self.scale, return_lse=True, backend=backend)
-        losses = {}
-        if context.phase != "inference":
-            losses["indexer_kl"] = ops.indexer_loss(*index, q, k, indices=indices, scale=self.scale, lse=lse, **shared)
-        return self.finish(out, x), losses
+            indices = self.select(index, backend=backend, **places)
+            out, lse = self.read_chosen(q, entries, indices, backend=gathering)
+        if context.phase == "inference":
+            return self.finish(out, x), {}
+        keywords: Any = places | {"window": self.config.within, "scale": self.scale, "softcap": self.softcap}
+        loss = ops.indexer_loss(*index, q, entries[0], indices=indices, lse=lse, backend=gathering, **keywords)
+        return self.finish(out, x), {"indexer_kl": loss}
 
     def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
-        index, top_k = self.indexer(self.query_source(x), x, context), min(self.config.top_k, x.shape[1])
-        indices = ops.select_tokens(*index, top_k=top_k, segment_ids=context.segment_ids)
-        return ops.sparse_attention(q, entries[0], entries[-1], indices, scale=self.scale)
+        return self.read_chosen(q, entries, self.select(self.index(x, context), segment_ids=context.segment_ids))[0]
+
+    def mask_rows(self, x: Activations, context: Context) -> Rows:
+        indices, length = self.select(self.index(x, context), segment_ids=context.segment_ids), x.shape[1]
+
+        def rows(queries: Int[Array, " queries"]) -> Bool[Array, "batch queries time"]:
+            # One slot more takes every -1.
+            empty = jnp.zeros((len(x), len(queries), length + 1), bool)
+            return jnp.put_along_axis(empty, indices[:, queries], True, axis=-1, inplace=False)[..., :length]
+
+        return rows
 
     def init_cache(self, batch: int, max_length: int) -> SparseCache:
         return SparseCache(self.empty(batch, max_length), jnp.zeros((batch, max_length, self.indexer.dim), self.dtype))
 
     def extend(self, x: Activations, context: Context, cache: SparseCache) -> tuple[Activations, SparseCache]:
-        q, entries = self.project(x, context)
-        index_q, index_k, index_w = self.indexer(self.query_source(x), x, context)
+        (q, entries), (index_q, index_k, index_w) = self.project(x, context), self.index(x, context)
         *kept, keys = store((*cache.entries, cache.index_keys), (*entries, index_k), context.positions, context.real)
-        top_k = min(self.config.top_k, keys.shape[1])
-        indices = ops.select_tokens(index_q, keys, index_w, top_k=top_k, q_offset=context.positions[:, 0])
-        out = ops.sparse_attention(q, kept[0], kept[-1], indices, scale=self.scale)
-        return self.finish(out, x), SparseCache(tuple(kept), keys)
+        indices = self.select((index_q, keys, index_w), q_offset=context.positions[:, 0])
+        return self.finish(self.read_chosen(q, tuple(kept), indices)[0], x), SparseCache(tuple(kept), keys)
+
+    def tokens_scored(self, lengths: Any) -> Any:
+        return np.minimum(lengths, self.config.within) if self.config.within else lengths
 
     def tokens_read(self, lengths: Any) -> Any:
-        return np.minimum(lengths, self.config.top_k)
+        return np.minimum(self.tokens_scored(lengths), self.config.top_k)
 
     def forward_flops(self, lengths: Lengths) -> Flops:
-        return super().forward_flops(lengths) + self.indexer.score_flops * lengths
+        return super().forward_flops(lengths) + self.indexer.score_flops * self.tokens_scored(lengths)
 
     def train_flops(self, lengths: Lengths, phase: Phase) -> Flops:
-        read = lengths if phase == "dense" else self.tokens_read(lengths)
+        scored = self.tokens_scored(lengths)
+        read = scored if phase == "dense" else self.tokens_read(lengths)
         attention = 3 * (projection_flops(self) + (self.score_flops + self.value_flops) * read)
         # The indexer scores the whole past, but learns only from what is read. The KL's target has no backward pass.
-        return attention + self.indexer.score_flops * (lengths + 2 * read) + self.score_flops * read
+        return attention + self.indexer.score_flops * (scored + 2 * read) + self.score_flops * read
 
     def decode_score_flops(self, length: int) -> float:
-        return super().decode_score_flops(length) + self.indexer.score_flops * length
+        return super().decode_score_flops(length) + self.indexer.score_flops * int(self.tokens_scored(length))
 
     def cache_bytes(self, length: int, entry_bytes: int) -> int:
         return length * (self.token_bytes(entry_bytes) + self.indexer.dim * entry_bytes)
@@ -135,17 +152,19 @@ class Selective(SoftmaxMixer):
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         lengths = np.arange(1, length + 1)[:, None]
-        return np.tri(length) * self.tokens_read(lengths) / lengths
+        candidates = np.tri(length) - np.tri(length, k=-(self.config.within or length))
+        return candidates * self.tokens_read(lengths) / self.tokens_scored(lengths)
 
 
-class SparseAttention(Selective, GroupedHeads):
+class SparseAttention(Selective, Attention):
     kind = "dsa"
     Config = SparseConfig
 
     def __init__(self, config: SparseConfig, size: Size, *, rngs: nnx.Rngs) -> None:
-        GroupedHeads.__init__(self, config, size, rngs=rngs)
+        Attention.__init__(self, config, size, rngs=rngs)
         dim = config.index_dim or (config.head_dim + 1) // 2
-        self.indexer = Indexer(config, size, size.width, dim, Rope(config, dim // 2, config.index_interleaved), rngs)
+        rope = Rope(config, dim // 2, config.index_interleaved)
+        self.indexer = Indexer(size, config.indexer_heads, dim, rope, norm=config.index_norm, rngs=rngs)
 
 
 class SparseLatentAttention(Absorbed, Selective):
@@ -159,4 +178,9 @@ class SparseLatentAttention(Absorbed, Selective):
         dim, rope = config.index_dim or config.head_dim, Rope(config, self.rope.channels, config.index_interleaved)
         if dim < rope.channels:
             raise InputError(f"index_dim={dim} is less than the {rope.channels} channels that RoPE turns")
-        self.indexer = Indexer(config, size, self.query_rank or size.width, dim, rope, rngs)
+        self.indexer = Indexer(
+            size, config.indexer_heads, dim, rope, self.query_rank, norm=config.index_norm, rngs=rngs
+        )
+
+    def low_rank_query(self, x: Activations) -> Float[Array, "batch time rank"] | None:
+        return self.query_source(x) if self.query_rank else None

@@ -8,10 +8,12 @@ from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxattn import ops
+from jaxattn.errors import InputError
 from jaxattn.layers.attention import Attention, AttentionConfig
 from jaxattn.layers.latent import Absorbed, LatentConfig
 from jaxattn.layers.mixer import Activations, Context, MixerConfig
-from jaxattn.layers.softmax import Entries, PerHead, SoftmaxMixer, store
+from jaxattn.layers.softmax import Entries, PerHead, Rows, SoftmaxMixer, past_of, store
+from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.softmax import masked_softmax
 
@@ -34,6 +36,10 @@ class ReachConfig(MixerConfig):
 
     def rescaled(self, inherited: set[str]) -> Self:
         return self.replace(window=max(1, round(self.window * self.window_scale))) if "window" in inherited else self
+
+    def indexed(self, top_k: int, **selection: Any) -> MixerConfig | None:
+        worthwhile = top_k < self.window and not (self.sink_tokens or self.global_every)
+        return self.dense().indexed(top_k, within=self.window, **selection) if worthwhile else None
 
     @property
     def span(self) -> tuple[str, int]:
@@ -67,16 +73,26 @@ class Windowed(SoftmaxMixer):
 
     def read(self, q: PerHead, entries: Entries, x: Activations, context: Context) -> PerHead:
         config = self.config
-        keywords = {"window": config.window, "segment_ids": context.segment_ids, "backend": config.backend}
+        entries, places = context.keys(entries, None if config.sink_tokens or config.global_every else config.window)
+        keywords = {"window": config.window, "backend": config.backend} | places
         if not (config.cache_positions and config.sink_tokens):
             return self.attend(q, entries, sink_tokens=config.sink_tokens, global_every=config.global_every, **keywords)
         positions, sinks = context.positions[..., None], jnp.arange(config.sink_tokens)
         visible = (sinks <= positions - config.window) & context.real[..., None]
-        slots = jnp.where(visible, jnp.arange(x.shape[1])[:, None] - positions + sinks, -1)
+        slots = jnp.where(visible, places.get("q_offset", 0) + jnp.arange(x.shape[1])[:, None] - positions + sinks, -1)
         slots = jnp.broadcast_to(slots, (*x.shape[:2], len(sinks)))
         k, v = entries[0], entries[-1]
         far = ops.sparse_attention(self._far_query(q, x, context), k, v, slots, scale=self.scale, return_lse=True)
         return _joined(self.attend(q, entries, return_lse=True, **keywords), far)
+
+    def mask_rows(self, x: Activations, context: Context) -> Rows:
+        pattern = Pattern(self.config.window, self.config.sink_tokens, self.config.global_every)
+        return lambda queries: pattern.visible(past_of(queries, x, context), jnp.arange(x.shape[1]))
+
+    def attention_rows(self, x: Activations, context: Context) -> Rows:
+        if self.config.cache_positions:
+            raise InputError("the attention weights of a mixer with cache_positions can't be listed")
+        return super().attention_rows(x, context)
 
     def init_cache(self, batch: int, max_length: int) -> WindowCache:
         ring = min(max_length, self.config.window)
@@ -114,11 +130,8 @@ class Windowed(SoftmaxMixer):
 
     def _read_first(self, q: PerHead, entries: Entries, counts: Int[Array, "batch time"]) -> Part:
         """Each query attends to so many of the first entries."""
-        k, v, softcap = entries[0], entries[-1], getattr(self.config, "softcap", None)
-        scores = self.scale * contract("btngd,bsnd->btngs", q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]), k)
-        if softcap:
-            scores = softcap * jnp.tanh(scores / softcap)
-        weights, lse = masked_softmax(scores, jnp.arange(k.shape[1]) < counts[..., None, None, None])
+        k, v = entries[0], entries[-1]
+        weights, lse = self.weigh(q, k, jnp.arange(k.shape[1]) < counts[..., None])
         return contract("btngs,bsnd->btngd", weights.astype(v.dtype), v).reshape(q.shape), lse.reshape(q.shape[:-1])
 
     def tokens_read(self, lengths: Any) -> Any:

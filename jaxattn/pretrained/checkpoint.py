@@ -21,6 +21,8 @@ from jaxattn.model_config import ModelConfig
 from jaxattn.pretrained.families import Description, describe
 from jaxattn.pretrained.weights import Tensors, model_weights, plain_name
 
+PRETRAINED_LENGTH = 2048  # of rows, where none is asked for
+
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
@@ -86,6 +88,20 @@ class Pretrained:
             settings = self._find("generation_config.json")
             ids = (self._config_json | (_read_json(settings) if settings else {})).get(f"{role}_token_id")
         return [ids] if isinstance(ids, int) else ids or []
+
+    def leading_token(self) -> int | None:
+        """The one that the tokenizer puts before every text, if it does."""
+        probe = self.tokenizer().encode("a")
+        return probe.ids[0] if probe.special_tokens_mask[:1] == [1] and probe.sequence_ids[0] is None else None
+
+    def start_token(self) -> int:
+        """What a document's first token is predicted from."""
+        candidates = [self.leading_token(), *self.special_tokens("bos"), *self.special_tokens("eos"), 0]
+        return next(token for token in candidates if token is not None)
+
+    def text_files(self) -> list[Path]:
+        """All that the methods about text read."""
+        return list(filter(None, map(self._find, ("config.json", "generation_config.json", "tokenizer.json"))))
 
     @functools.cached_property
     def _config_json(self) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Checkpoints:
             problem = _one_line(error)
         if hosts.greatest(bool(problem)):
             raise RunError(problem or "another host can't read it")
-        if hosts.greatest(any(found != stored.get(name) for name, found in _checksums(trees).items())):
+        if hosts.greatest(any(found != stored.get(name) for name, found in checksums(trees).items())):
             raise RunError("its checksums differ")
         return trees
 
@@ -97,7 +97,7 @@ class CheckpointWriter(Checkpoints):
         # Old ones go only now, when the last is known to be whole and to have given a finite loss.
         self.prune()
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        arguments = ocp.args.Composite(checksums=ocp.args.JsonSave(_checksums(trees)), **items)
+        arguments = ocp.args.Composite(checksums=ocp.args.JsonSave(checksums(trees)), **items)
         with self._saving():
             self._saver.save(self.folder / str(step), args=arguments, force=True)
 
@@ -124,7 +124,7 @@ class CheckpointWriter(Checkpoints):
             raise RunError(problem) from error
 
 
-def _checksums(trees: dict[str, PyTree]) -> dict[str, list[int]]:
+def checksums(trees: dict[str, PyTree]) -> dict[str, list[int]]:
     """Orbax checks its indexes, but not the arrays' bytes."""
     sums = {name: [_sum_of_bits(array) for array in jax.tree.leaves(tree)] for name, tree in trees.items()}
     return jax.tree.map(int, sums)

@@ -32,6 +32,7 @@ class TrainConfig(Section):
     packed: bool = True
     remat: bool = False
     shard_weights: bool = False
+    sequence_shards: PositiveInt = 1  # devices that split each row between them
 
     learning_rate: PositiveFloat
     warmup_fraction: float = Field(0.05, ge=0, lt=1)
@@ -46,6 +47,8 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 2
     evaluations: PositiveInt = 8
     eval_tokens: PositiveInt | None = 1 << 20
+    needle: bool = False  # what the result holds beside the test text's scores
+    first_token: bool = False
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -53,6 +56,8 @@ class TrainConfig(Section):
             raise ValueError("set exactly one of train.steps, train.tokens, train.flops and train.seconds")
         if self.micro_batches > self.batch:
             raise ValueError(f"micro_batches={self.micro_batches} is more than the rows in batch={self.batch}")
+        if self.length % self.sequence_shards:
+            raise ValueError(f"sequence_shards={self.sequence_shards} must divide length={self.length}")
         return self
 
     @property

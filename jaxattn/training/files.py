@@ -24,14 +24,15 @@ def any_path(path: str | os.PathLike[str]) -> AnyPath:
     return Path(path).expanduser()
 
 
-def write_whole(path: AnyPath, text: str) -> None:
+def write_whole(path: AnyPath, content: str | bytes) -> None:
     """A reader finds the old file or the new one, never a part."""
+    data = content.encode() if isinstance(content, str) else content
     if not isinstance(path, Path):
-        path.write_text(text, "utf-8")
+        path.write_bytes(data)
         return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(text.encode())
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -20,17 +20,20 @@ from jaxattn.training.config import BUDGETS, RunConfig
 from jaxattn.training.files import any_path, on_disk, read_json, write_json, write_whole
 
 FORMAT_VERSION = 1
+# In a run that began as a published model: that model's files, without its weights.
+ORIGIN = "origin"
 
 # Keys that leave what is learned as it is. The data's keys are among them because its digests are compared instead.
-_FREE_TO_CHANGE = (
+FREE_TO_CHANGE = (
     *("architecture", "size", "data."),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.micro_batches", "train.remat", "train.shard_weights"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.micro_batches", "train.remat"),
+    *("train.shard_weights", "train.sequence_shards"),
 )
 # What a run that continues another may also change: all but the model and the order of the data.
 _FREE_WHEN_CONTINUING = tuple(
     f"train.{key}"
     for key in (
-        *(*BUDGETS, "continue_from", "evaluations", "eval_tokens"),
+        *(*BUDGETS, "continue_from", "evaluations", "eval_tokens", "needle", "first_token"),
         *("learning_rate", "warmup_fraction", "final_rate_fraction", "beta1", "beta2", "weight_decay", "clip_norm"),
     )
 )
@@ -100,19 +103,19 @@ class RunFolder:
             for name in ("checkpoints", "metrics.jsonl", "result.json", "config.yaml", "tokenizer.json"):
                 if (self.path / name).exists() and not (self.path / ".started").exists():
                     raise InputError(f"{self.path} is not a run folder, but has a {name}; choose another --out")
-        elif changes := self._changes(config, corpus, _FREE_TO_CHANGE):
-            continuable = not self._changes(config, corpus, _FREE_TO_CHANGE + _FREE_WHEN_CONTINUING)
+        elif changes := self._changes(config, corpus, FREE_TO_CHANGE):
+            continuable = not self._changes(config, corpus, FREE_TO_CHANGE + _FREE_WHEN_CONTINUING)
             hint = f", and to go on from this run, add train.continue_from={self.path}" if continuable else ""
             raise InputError(f"{self.path} holds another run ({changes}); choose another --out{hint}")
 
     def check_continuable(self, config: RunConfig, corpus: Corpus) -> None:
-        if changes := self._changes(config, corpus, _FREE_TO_CHANGE + _FREE_WHEN_CONTINUING):
+        if changes := self._changes(config, corpus, FREE_TO_CHANGE + _FREE_WHEN_CONTINUING):
             raise InputError(f"train.continue_from: {self.path} has another model or other data ({changes})")
-        if not self.checkpoints().steps():
-            raise InputError(f"train.continue_from: {self.path} has no checkpoint yet")
+        if not any(self.checkpoints().steps()):
+            raise InputError(f"train.continue_from: {self.path} has no checkpoint of a training step yet")
 
     def _changes(self, config: RunConfig, corpus: Corpus, free: tuple[str, ...]) -> str:
-        old, new = (dict(_flatten(each.on_any_device().model_dump())) for each in (self.config(), config))
+        old, new = (dict(presets.dotted(each.on_any_device().model_dump())) for each in (self.config(), config))
         if old["train.continue_from"] and new["train.continue_from"]:  # the earlier run may have moved
             free = (*free, "train.continue_from")
         changes = [
@@ -147,8 +150,3 @@ class RunFolder:
             write_whole(self.path / "tokenizer.json", corpus.tokenizer.json)
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "data": corpus.digests} | facts)
         (self.path / ".started").unlink()
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

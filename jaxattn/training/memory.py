@@ -41,12 +41,13 @@ def estimate(config: RunConfig, devices: Devices) -> Estimate:
         return 4 * size.width + size.arithmetic.itemsize * outputs
 
     in_blocks, of_blocks = list(map(weights, model.blocks)), list(map(kept, model.blocks))
-    rows = devices.rows_to_hold(train.batch, train.micro_batches) // devices.mesh.size // train.micro_batches
+    rows = devices.rows_to_hold(train.batch, train.micro_batches) // devices.row_shards // train.micro_batches
+    tokens = rows * train.length // devices.sequence_shards
     each_token = 4 * size.width * size.depth + max(of_blocks) if train.remat else over_layers(of_blocks)
     assert size.vocab_size
     return Estimate(
         state=4 * 4 * (weights(model) - sum(in_blocks) + over_layers(in_blocks)),
-        activations=rows * train.length * each_token + 4 * logit_block(rows * train.length) * size.vocab_size,
+        activations=tokens * each_token + 4 * logit_block(tokens) * size.vocab_size,
     )
 
 
@@ -78,7 +79,8 @@ def _check(needed: Estimate, bound: str, config: RunConfig, devices: Devices) ->
     else:
         remedies = {
             "lower train.batch or train.length": True,
-            "raise train.micro_batches": train.micro_batch > devices.mesh.size,
+            "raise train.micro_batches": train.micro_batch > devices.row_shards,
+            "raise train.sequence_shards": train.micro_batch < devices.row_shards,
             "set train.remat=true": not train.remat,
         }
     raise InputError(

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.data.batches import Rows
+from jaxattn.devices import TIME
 from jaxattn.errors import InputError
 from jaxattn.layers.mixer import Activations, Context, Mixer, Phase
+from jaxattn.layers.shard import TimeShard
 from jaxattn.model import Model
 from jaxattn.ops.backends import compute_capability, record_choices
 from jaxattn.training.config import RunConfig
@@ -37,8 +39,17 @@ def backend_choices(config: RunConfig, model: Model) -> list[dict[str, Any]]:
     shape = config.train.micro_batch, config.train.length
 
     def apply(phase: Phase, mixer: Mixer, x: Activations) -> object:
-        zeros = jnp.zeros(shape, jnp.int32)
-        return mixer(x, Context(zeros if config.train.packed else None, zeros, phase))
+        zeros, count = jnp.zeros(shape, jnp.int32), config.train.sequence_shards
+        context = Context(zeros if config.train.packed else None, zeros, phase)
+        if count == 1 or not mixer.splits_time:
+            return mixer(x, context)
+        shard = TimeShard(TIME, zeros)
+
+        def on_part() -> object:
+            own_x, own_ids, places = shard.own((x, context.segment_ids, zeros))
+            return mixer(own_x, Context(own_ids, places, phase, shard=shard))
+
+        return jax.vmap(on_part, axis_name=TIME, axis_size=count)()
 
     found: list[dict[str, Any]] = []
     x = jax.ShapeDtypeStruct((*shape, config.model.width), config.model.arithmetic)

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array
 
-from jaxattn.devices import AXIS
+from jaxattn.devices import AXES
 from jaxattn.model import Model, Weights
 
 
@@ -44,5 +44,5 @@ class _Gathering:
 def _gathered(shard: Array, shape: tuple[int, ...]) -> Array:
     for axis, size in enumerate(shape):
         if shard.shape[axis] != size:
-            return jax.lax.all_gather(shard, AXIS, axis=axis, tiled=True)
+            return jax.lax.all_gather(shard, AXES, axis=axis, tiled=True)
     return shard

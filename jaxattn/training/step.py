@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt32
 
 from jaxattn.data.batches import Batch
-from jaxattn.devices import AXIS, Devices
+from jaxattn.devices import AXES, ROWS, Devices
 from jaxattn.evaluation.score import Scorer
 from jaxattn.layers.mixer import Phase
 from jaxattn.loss import summed_losses
@@ -59,6 +59,10 @@ class Stepper:
             return self._start_in_place(np.uint32(seed))
         return jax.device_put(self._start(np.uint32(seed)), self._shardings)  # which has far less to compile
 
+    def start_from(self, weights: Weights) -> State:
+        """The weights are copied, since a step reuses its state's memory."""
+        return jax.device_put(State(weights, self._optimizer(0).init(weights)), self._shardings, may_alias=False)
+
     def _start(self, seed: UInt32[Array | np.uint32, ""]) -> State:
         weights = Model(self._run, rngs=nnx.Rngs(jax.random.key(seed))).weights()
         return State(weights, self._optimizer(0).init(weights))
@@ -84,7 +88,7 @@ class Stepper:
         def on_device(shards: Weights, batch: Batch) -> tuple[Weights, Metrics]:
             gradients, losses = self._summed_gradients(phase, shards, batch)
             unsummed = {name: gradients[name] for name in whole if shards[name].shape == whole[name].shape}
-            summed, losses, count = jax.lax.psum((unsummed, losses, batch.scored.sum()), AXIS)
+            (summed, losses), count = jax.lax.psum((unsummed, losses), AXES), jax.lax.psum(batch.scored.sum(), ROWS)
             return optax.tree.scale(1 / jnp.maximum(count, 1), (gradients | summed, losses))
 
         arguments, results = (specs, devices.by_row.spec), (specs, devices.everywhere.spec)
@@ -97,7 +101,8 @@ class Stepper:
         @functools.partial(jax.grad, has_aux=True)
         def differentiate(weights: Weights, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
             model = from_shards(self.model, weights) if config.shard_weights else self.model.with_weights(weights)
-            rows = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat)
+            shard = self._devices.time_shard(batch)
+            rows = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat, shard=shard)
             losses = jax.tree.map(jnp.sum, rows)
             return optax.tree.sum(losses), losses
 

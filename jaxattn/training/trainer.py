@@ -20,7 +20,13 @@ from jaxattn.data.cache import Stream
 from jaxattn.data.corpus import Corpus
 from jaxattn.devices import Devices
 from jaxattn.errors import InputError, RunError
+from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.first_token import first_token_mass
+from jaxattn.evaluation.needle import needle_grid
+from jaxattn.evaluation.positions import spans
+from jaxattn.evaluation.score import Score, Scorer
 from jaxattn.layers.mixer import Phase
+from jaxattn.model import Weights
 from jaxattn.training import hosts, memory, preflight, signals
 from jaxattn.training.checkpoints import CheckpointWriter
 from jaxattn.training.config import RunConfig
@@ -47,7 +53,8 @@ class Trainer:
         self, config: RunConfig, corpus: Corpus, out: str | os.PathLike[str], devices: Devices | None = None
     ) -> None:
         self.config = config = config.for_tokenizer(corpus.tokenizer)
-        self.corpus, self.folder, self.devices = corpus, RunFolder(out), devices or Devices()
+        self.corpus, self.folder = corpus, RunFolder(out)
+        self.devices = (devices or Devices()).with_sequence_shards(config.train.sequence_shards)
         self.folder.check_resumable(config, corpus)
         preflight.check_hardware(config)
         memory.check_estimate(config, self.devices)
@@ -79,8 +86,10 @@ class Trainer:
         earlier = Earlier(spent, self._earlier.record()["plan"]["dense_steps"])
         return make_plan(self.model, rows, self.config.train, earlier)
 
-    def run(self, on_step: Callable[[Line], None] = lambda line: None) -> dict[str, Any]:
-        """Returns what `result.json` holds. A finished run is not done again."""
+    def run(
+        self, on_step: Callable[[Line], None] = lambda line: None, initial: Weights | None = None
+    ) -> dict[str, Any]:
+        """Returns what `result.json` holds. A finished run is not done again. `initial` replaces random weights."""
         if result := hosts.on_first(self.folder.result):
             return result
         for line in preflight.backend_summary(self.backends):
@@ -94,7 +103,7 @@ class Trainer:
 
             checkpoints = CheckpointWriter(self.folder.path / "checkpoints", self.config.train.keep_checkpoints)
             stack.callback(checkpoints.close)
-            state, lines = self._latest(checkpoints)
+            state, lines = self._latest(checkpoints, initial)
             for phase in sorted(set(map(self.plan.phase, range(len(lines), self.plan.steps)))):
                 memory.check_compiled(self._stepper.compiled(phase), self.config, self.devices)
 
@@ -115,7 +124,7 @@ class Trainer:
             "versions": {name: version(name) for name in ("jaxattn", "jax", "flax", "optax", "orbax-checkpoint")},
         }
 
-    def _latest(self, checkpoints: CheckpointWriter) -> tuple[State, list[Line]]:
+    def _latest(self, checkpoints: CheckpointWriter, initial: Weights | None) -> tuple[State, list[Line]]:
         """The state to go on from, and the log of the steps that led to it."""
         shapes, folder = self._stepper.shapes._asdict(), self.folder
         found = checkpoints.restore_latest(**shapes)
@@ -124,7 +133,7 @@ class Trainer:
             if found and found[0] >= self.plan.steps:
                 raise InputError(f"{folder.path} has already done the {self.plan.steps} steps of {self.folder.path}")
         if found is None:
-            return self._stepper.start(self.config.train.seed), []
+            return self._stepper.start_from(initial) if initial else self._stepper.start(self.config.train.seed), []
         log.info("Resuming %s after step %d of %d", folder.path, found[0], self.plan.steps)
         return State(**found[1]), metrics_until(folder.path, found[0])
 
@@ -145,7 +154,8 @@ class Trainer:
                 state, batch, spent, measured = self._step(state, batch, step, plan.phase(step))
                 line = {name: line[name] + amount for name, amount in spent.items()} | measured
                 if line["step"] in evaluated:
-                    line |= self._score(state, self.corpus.validation, "validation_")
+                    tally = self._stepper.scorer.tally(state.weights, self._excerpt(self.corpus.validation))
+                    line |= self._metrics(tally.score(), "validation_")
                 if not all(map(math.isfinite, line.values())):
                     raise Diverged(
                         f"the loss or the update is not finite at step {step + 1}; lower train.learning_rate"
@@ -190,13 +200,15 @@ class Trainer:
                 break
         return hosts.on_first(lambda: statistics.fmean(times))
 
-    def _score(self, state: State, stream: Stream, prefix: str = "") -> Line:
-        rows = self.config.rows(stream, self.corpus.tokenizer)
-        score = self._stepper.scorer(state.weights, rows, self.config.train.eval_tokens)
+    def _excerpt(self, stream: Stream) -> Excerpt:
+        return Excerpt(self.config.rows(stream, self.corpus.tokenizer), self.config.train.eval_tokens)
+
+    def _metrics(self, score: Score, prefix: str = "") -> Line:
         return {prefix + name: getattr(score, name) for name in ("loss", self.corpus.metric)}
 
     def _result(self, state: State, last: Line) -> dict[str, Any]:
-        validation = f"validation_{self.corpus.metric}"
+        validation, excerpt = f"validation_{self.corpus.metric}", self._excerpt(self.corpus.test)
+        tally = self._stepper.scorer.tally(state.weights, excerpt)
         return {
             "seed": self.config.train.seed,
             "learning_rate": self.config.train.learning_rate,
@@ -206,6 +218,18 @@ class Trainer:
             "flops": last["flops"],
             "seconds": last["seconds"],
             "tokens_per_second": last["tokens"] / last["seconds"],
-            **self._score(state, self.corpus.test),
+            **self._metrics(tally.score()),
             validation: last[validation],
+            "loss_by_position": [{key: span[key] for key in ("first", "last", "loss")} for span in spans(tally)],
+            **self._probes(state.weights, excerpt),
         }
+
+    def _probes(self, weights: Weights, excerpt: Excerpt) -> dict[str, Any]:
+        train, scorer, probes = self.config.train, self._stepper.scorer, dict[str, Any]()
+        if train.needle and not excerpt.rows.stream.examples:
+            packing = scorer if scorer.packed else Scorer(self.model, self.devices, train.micro_batch, packed=True)
+            probes["needle"] = needle_grid(packing, weights, excerpt.rows, self.corpus.tokenizer)
+        if train.first_token:
+            trained = self.model.with_weights(weights)
+            probes["first_token_mass"] = first_token_mass(trained, excerpt, train.micro_batch, self.devices)
+        return probes

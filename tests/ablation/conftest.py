@@ -64,6 +64,9 @@ class Pretender:
         (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         result = {"seed": config.train.seed, "learning_rate": config.train.learning_rate, "steps": 2, "tokens": 128}
         result |= {"parameters": 1000 * config.model.width, "flops": flops, "seconds": 0.2, "tokens_per_second": 640}
+        result["loss_by_position"] = [{"first": n, "last": 2 * n - 1, "loss": test / n} for n in (1, 2, 4)]
+        result["needle"] = [{"length": 32, "depth": d, "gain": d + config.train.seed, "exact_match": d} for d in (0, 1)]
+        result["first_token_mass"] = [0.25, None]
         (out / ".result").write_text(json.dumps(result | {metric: test, f"validation_{metric}": validation}))
         (out / ".result").rename(out / "result.json")
 

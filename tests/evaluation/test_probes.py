@@ -15,6 +15,8 @@ from jaxattn.evaluation.continuations import Likelihood
 from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.first_token import first_token_mass
 from jaxattn.evaluation.masks import with_mask
+from jaxattn.evaluation.score import Scorer
+from jaxattn.evaluation.share import attention_share
 from jaxattn.layers.attention import Attention, AttentionConfig
 from jaxattn.layers.mixer import Context
 from jaxattn.model import Model
@@ -25,17 +27,22 @@ slow = pytest.mark.slow
 PROSE = Rows(stream_of(list(TEXT.encode())), 96, Bytes.start)
 
 
+def needle_grid(model, rows, *arguments, batch=8, devices=2, **keywords):
+    scorer = Scorer(model, Devices(jax.devices()[:devices]), batch, packed=True)
+    return needle.needle_grid(scorer, model.weights(), rows, Bytes(), *arguments, **keywords)
+
+
 def test_a_model_that_copies_the_key_finds_every_needle(monkeypatch):
     texts = []
 
-    def copier(model, pairs, batch, devices):
+    def copier(scorer, weights, pairs, length):
         for prompt, answer in pairs:
             texts.append(bytes([*prompt, *answer]))
             found = b" The key is" + bytes(answer) + b"." in bytes(prompt)
             yield Likelihood(-1.0 if found else -20.0, found)
 
     monkeypatch.setattr(needle, "likelihoods", lambda *arguments: list(copier(*arguments)))
-    cells = needle.needle_grid(None, PROSE, Bytes(), depths=[0, 1], trials=1)
+    cells = needle.needle_grid(None, None, PROSE, Bytes(), depths=[0, 1], trials=1)
     assert cells == [{"length": n, "depth": depth, "gain": 19, "exact_match": 1} for n in (48, 96) for depth in (0, 1)]
     assert list(map(len, texts)) == [48] * 4 + [96] * 4
     question = texts[0][-18:]
@@ -46,7 +53,7 @@ def test_a_model_that_copies_the_key_finds_every_needle(monkeypatch):
 
 def test_a_needle_beyond_the_window_gains_nothing():
     model = tiny_model("window", "model.vocab_size=256", "model.window=24")
-    far, near = cells = needle.needle_grid(model, PROSE, Bytes(), [64], [0, 1], trials=2)
+    far, near = cells = needle_grid(model, PROSE, [64], [0, 1], trials=2)
     assert json.loads(json.dumps(cells)) == cells
     assert abs(far["gain"]) < 1e-5 and abs(near["gain"]) > 1e-2
     assert far["exact_match"] == near["exact_match"] == 0
@@ -55,15 +62,15 @@ def test_a_needle_beyond_the_window_gains_nothing():
 @slow
 def test_the_needle_grid_does_not_depend_on_the_batching():
     model = tiny_model("deltanet-hybrid", "model.vocab_size=256")
-    one = needle.needle_grid(model, PROSE, Bytes(), batch=1, devices=Devices(jax.devices()[:1]))
-    assert needle.needle_grid(model, PROSE, Bytes(), batch=6) == [pytest.approx(cell, abs=1e-4) for cell in one]
+    one = needle_grid(model, PROSE, batch=1, devices=1)
+    assert needle_grid(model, PROSE, batch=6) == [pytest.approx(cell, abs=1e-4) for cell in one]
 
 
 def test_rows_too_short_for_a_needle():
     model, short = tiny_model("full"), Rows(PROSE.stream, 37, Bytes.start)
-    assert needle.needle_grid(model, short, Bytes()) == []
+    assert needle_grid(model, short) == []
     with pytest.raises(InputError, match="need 38 tokens, and don't fit in 37"):
-        needle.needle_grid(model, short, Bytes(), [37])
+        needle_grid(model, short, [37])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +88,21 @@ def test_equal_scores_give_the_first_token_an_equal_share(architecture, share):
     model = model.with_weights({name: w * (".q." not in name) for name, w in model.weights().items()})
     rows = Rows(stream_of(*np.split(random_tokens(36), [12, 15, 24])), 12, 0)
     expected = np.mean([share(seen) for size in (12, 3, 9, 12) for seen in range(2, size + 1)])
-    assert first_token_mass(model, Excerpt(rows), batch=2) == [pytest.approx(expected, rel=1e-5)]
+    assert first_token_mass(model, Excerpt(rows), 2, Devices()) == [pytest.approx(expected, rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mask", "kept"),
+    [("dsa", (None, 0, 3), 3), ("deltanet-hybrid", (3, 2, None), 5), pytest.param("mla", (4, 0, None), 4, marks=slow)],
+)
+def test_a_mask_keeps_its_share_of_even_attention(architecture, mask, kept):
+    config = tiny_config(architecture)
+    weights = {name: w * (".q." not in name) for name, w in random_model(config).weights().items()}
+    configs = with_mask(config, *mask), config.with_mixers(lambda mixer: mixer.unindexed())
+    excerpt = Excerpt(Rows(stream_of(*np.split(random_tokens(24), [12, 15])), 12, 0), score_from=2)
+    shares = attention_share(*(Model.abstract(each).with_weights(weights) for each in configs), excerpt, 2)
+    expected = np.mean([min(kept / seen, 1) for seen in (*range(3, 13), 3, *range(1, 10))])
+    assert shares == [*[None] * (len(shares) - 1), pytest.approx(expected, rel=1e-5)]
 
 
 @pytest.mark.parametrize(("batch", "devices"), [(3, 2), pytest.param(1, 1, marks=slow)])

@@ -14,7 +14,7 @@ from jaxattn.devices import Devices
 from jaxattn.errors import InputError
 from jaxattn.evaluation.continuations import likelihoods
 from jaxattn.evaluation.excerpt import Excerpt
-from jaxattn.evaluation.positions import loss_by_position
+from jaxattn.evaluation.positions import spans as spans_of
 from jaxattn.evaluation.score import Scorer
 from tests.evaluation.subjects import log_probabilities, losses, stream_of
 from tests.models import random_tokens, tiny_model
@@ -67,7 +67,9 @@ def test_loss_by_position_is_that_of_each_piece_alone(model, batch, devices):
         for position, loss in enumerate(losses(model, piece, LENGTH)):
             expected[position].append(loss)
 
-    spans = loss_by_position(model, ROWS, batch=batch, devices=Devices(jax.devices()[:devices]))
+    spans = spans_of(
+        Scorer(model, Devices(jax.devices()[:devices]), batch, packed=True).tally(model.weights(), Excerpt(ROWS))
+    )
     assert json.loads(json.dumps(spans)) == spans
     assert [(span["first"], span["last"]) for span in spans] == [(0, 0), (1, 1), (2, 3), (4, 7), (8, 11)]
     assert sum(span["bytes"] for span in spans) == (ids % 3 + 1).sum()
@@ -78,7 +80,7 @@ def test_loss_by_position_is_that_of_each_piece_alone(model, batch, devices):
 
 def test_a_token_that_the_model_lacks_is_refused(model):
     with pytest.raises(InputError, match="gave token 40, but the model has only 32"):
-        Scorer(model, Devices(), 2, packed=True)(model.weights(), Rows(stream_of([1, 40]), 4, 0))
+        Scorer(model, Devices(), 2, packed=True).tally(model.weights(), Excerpt(Rows(stream_of([1, 40]), 4, 0)))
 
 
 def test_packed_answers_are_as_likely_as_each_alone(model):
@@ -86,7 +88,9 @@ def test_packed_answers_are_as_likely_as_each_alone(model):
     best = int(log_probabilities(model, tokens[:4], LENGTH)[-1].argmax())
     pairs = [(tokens[:1], tokens[1:3]), (tokens[:9], tokens[9:]), (tokens[:4], [best]), (tokens[:2], [])]
     pairs += [(tokens[:4], [best ^ 1]), (tokens[5:11], tokens[:2]), (tokens[:1], tokens[:1])]
-    for (prompt, answer), result in zip(pairs, likelihoods(model, pairs, 2, Devices()), strict=True):
+    for (prompt, answer), result in zip(
+        pairs, likelihoods(Scorer(model, Devices(), 2, packed=True), model.weights(), pairs), strict=True
+    ):
         predicted = log_probabilities(model, prompt + answer[:-1], LENGTH)[len(prompt) - 1 :][: len(answer)]
         assert result.log_likelihood == pytest.approx(predicted[np.arange(len(answer)), answer].sum(), rel=1e-5)
         assert result.greedy == (predicted.argmax(-1).tolist() == answer)

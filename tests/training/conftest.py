@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 from tests.training.tiny import Tiny
@@ -21,10 +19,3 @@ def finished(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def unbroken(finished):
     return finished.folder.path
-
-
-@pytest.fixture(autouse=True)
-def logs_reach_pytest(monkeypatch):
-    """The command takes the package's logger for itself."""
-    for name, value in (("handlers", []), ("propagate", True)):
-        monkeypatch.setattr(logging.getLogger("jaxattn"), name, value)

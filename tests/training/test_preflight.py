@@ -33,7 +33,7 @@ def test_a_backend_without_its_hardware_is_refused(tiny, tmp_path, override, nee
 
 def test_a_backend_that_cannot_run_a_mixer_is_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(preflight, "compute_capability", lambda: 9.0)
-    with pytest.raises(InputError, match=r"mixer 'global': the mosaic_gpu backend .*head size 8"):
+    with pytest.raises(InputError, match=r"mixer 'global': the mosaic_gpu backend .*size 8/8"):
         tiny.trainer(tmp_path, "model.backend=mosaic_gpu")
 
 

@@ -8,7 +8,6 @@ import socket
 
 import chex
 import jax
-import numpy as np
 import pytest
 
 from jaxattn import presets
@@ -17,15 +16,9 @@ from jaxattn.layers.mixer import MIXERS
 from jaxattn.training.folder import RunFolder
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.step import Stepper
-from tests.training.tiny import Crash, assert_same_run, crash_after, finish, saved_steps, wait_until
+from tests.training.tiny import Crash, assert_same_curve, assert_same_run, crash_after, finish, saved_steps, wait_until
 
 SHARDED = "train.shard_weights=true"
-
-
-def assert_same_curve(folder, expected):
-    for name in ("tokens", "flops", "loss", "gradient_norm", "weight_norm", "validation_loss"):
-        found, wanted = ([line[name] for line in read_metrics(each) if name in line] for each in (folder, expected))
-        np.testing.assert_allclose(found, wanted, rtol=2e-4, err_msg=name)
 
 
 def test_a_run_moves_between_one_device_and_sharded_weights_on_two(tiny, unbroken, tmp_path):
@@ -68,6 +61,7 @@ def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
     mixers = {}
     for name in presets.preset_names("architecture"):
         mixers |= {mixer["kind"]: mixer for mixer in presets.preset("architecture", name)["mixers"].values()}
+    mixers["mla-window"] = {"kind": "mla-window"}  # no preset has it
     assert mixers.keys() == {kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith("jaxattn.")}
     (config := tmp_path / "all.yaml").write_text(presets.to_yaml({"mixers": mixers, "pattern": list(mixers)}))
     settings = f"model.depth={len(mixers)}", "train.batch=8", "train.steps=4", "train.dense_fraction=0"
@@ -77,7 +71,6 @@ def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
     assert RunFolder(tmp_path / "eight").record()["devices"] == "8 x cpu"
     assert_same_curve(tmp_path / "eight", tmp_path / "one")
     weights = [jax.device_get(RunFolder(tmp_path / name).load_model()[0].weights()) for name in ("eight", "one")]
-    print(max((np.abs(weights[0][n] - weights[1][n]).max(), n) for n in weights[0]))
     chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
 
 

@@ -111,6 +111,12 @@ def assert_same_run(folder, expected):
     assert results[0] == results[1]
 
 
+def assert_same_curve(folder, expected):
+    for name in ("tokens", "flops", "loss", "gradient_norm", "weight_norm", "validation_loss"):
+        found, wanted = ([line[name] for line in read_metrics(each) if name in line] for each in (folder, expected))
+        np.testing.assert_allclose(found, wanted, rtol=2e-4, err_msg=name)
+
+
 def saved_steps(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 

@@ -1,0 +1,70 @@
+"""One device's part of each row, when a mesh axis splits the time axis under `shard_map`, and what it exchanges."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree, Shaped
+
+from jaxattn.ops.blocks import contract
+
+State = Float[Array, "batch heads key value"]
+# What a part does to the state that enters it: a matrix, or a factor for each row of the state or for all.
+Transition = Float[Array, "batch heads key key"] | Float[Array, "batch heads #key"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeShard:
+    axis: str
+    segment_ids: Int[Array, "batch whole"]  # every device has all of them
+
+    @property
+    def count(self) -> int:
+        return lax.axis_size(self.axis)
+
+    @property
+    def length(self) -> int:
+        return self.segment_ids.shape[1] // self.count
+
+    @property
+    def start(self) -> Int[Array, ""]:
+        return lax.axis_index(self.axis) * self.length
+
+    def own(self, whole: PyTree) -> Any:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, self.start, self.length, axis=1), whole)
+
+    def whole(self, own: PyTree) -> Any:
+        return lax.all_gather(own, self.axis, axis=1, tiled=True)
+
+    def halo(self, own: Shaped[Array, "batch time ..."], size: int) -> Shaped[Array, "batch size ..."]:
+        """The tokens just before this part, with zeros before the row's start."""
+        halo = own[:, :0]
+        for hop in range(1, self.count):
+            if missing := size - halo.shape[1]:
+                around = [(source, (source + hop) % self.count) for source in range(self.count)]
+                piece = jnp.where(
+                    lax.axis_index(self.axis) >= hop, lax.ppermute(own[:, -missing:], self.axis, around), 0
+                )
+                halo = jnp.concatenate([piece, halo], axis=1)
+        return jnp.pad(halo, [(0, 0), (size - halo.shape[1], 0), *[(0, 0)] * (own.ndim - 2)])
+
+    def keys(self, own: PyTree, window: int | None) -> tuple[Any, dict[str, Any]]:
+        """All that this part's queries can reach, and the ops' keywords that place the queries there."""
+        if window is None or window > self.length * (self.count - 1):
+            return self.whole(own), {"segment_ids": self.segment_ids, "q_offset": self.start}
+        padded = jnp.pad(self.segment_ids, [(0, 0), (window - 1, 0)], constant_values=-1)
+        segment_ids = lax.dynamic_slice_in_dim(padded, self.start, window - 1 + self.length, axis=1)
+        keys = jax.tree.map(lambda x: jnp.concatenate([self.halo(x, window - 1), x], axis=1), own)
+        return keys, {"segment_ids": segment_ids, "q_offset": window - 1}
+
+    def entering_state(self, transition: Transition, written: State) -> State:
+        """If each part turns a state `S` into `transition @ S + written`, and the first starts from zero."""
+
+        def pass_on(state: State, part: tuple[Transition, State]) -> tuple[State, State]:
+            kept = contract("bhij,bhjv->bhiv", part[0], state) if part[0].ndim == 4 else part[0][..., None] * state
+            return kept + part[1], state
+
+        _, entering = lax.scan(pass_on, jnp.zeros_like(written), lax.all_gather((transition, written), self.axis))
+        return entering[lax.axis_index(self.axis)]

@@ -1,0 +1,81 @@
+"""A retrofit's config: a run's `data` and `train`, which is the sparse phase, and two sections of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pydantic import PositiveInt
+
+from jaxattn import presets
+from jaxattn.errors import InputError, unknown
+from jaxattn.layers.mixer import MixerConfig
+from jaxattn.loading import Source
+from jaxattn.pretrained.checkpoint import PRETRAINED_LENGTH, Pretrained
+from jaxattn.retrofit.warm_up import WarmUp
+from jaxattn.schema import Section
+from jaxattn.training.config import BUDGETS, RunConfig
+
+# A published model comes with no recipe. Its sparse phase gets a small rate, and one row at a time on a device.
+_FOR_PRETRAINED = {"length": PRETRAINED_LENGTH, "batch": 8, "micro_batches": 8, "learning_rate": 1e-5, "remat": True}
+
+
+class Selection(Section):
+    top_k: PositiveInt | None = None  # by default an eighth of train.length
+    heads: PositiveInt | None = None
+    dim: PositiveInt | None = None
+
+
+class _Own(Section):
+    indexer: Selection = Selection()
+    warm_up: WarmUp = WarmUp()
+
+
+class RetrofitConfig(NamedTuple):
+    run: RunConfig  # of the model with its indexers
+    warm_up: WarmUp
+    sparse_phase: bool
+
+
+def read_retrofit(source: Source, data: str | None, overrides: Sequence[str] = ()) -> RetrofitConfig:
+    """There is a sparse phase if the overrides give `train` a budget."""
+    changes = presets.merge({"data": {"source": data}} if data else {}, presets.parse_overrides(overrides))
+    own = _Own.parse({key: changes.pop(key) for key in _Own.model_fields if key in changes})
+    for key in changes.keys() - {"data", "train"}:
+        raise unknown("section", key, ["data", "train", *_Own.model_fields])
+    base = source.config().on_any_device().model_dump()
+    if isinstance(source, Pretrained):
+        base["train"] = _FOR_PRETRAINED | {"eval_tokens": 1 << 16}
+    else:
+        base["train"]["learning_rate"] *= base["train"]["final_rate_fraction"] or 0.1
+    names_data = "source" in _section(changes, "data")
+    if isinstance(source, Pretrained) and not names_data:
+        raise InputError(f"{source.source} has no training text of its own; name some with --data")
+    if "tokenizer" in _section(changes, "data"):
+        raise InputError("data.tokenizer can't be set: the model keeps its own")
+    fresh = {"train": {"steps": 1, "dense_fraction": 0, "continue_from": None}}
+    elsewhere = {"data": {"validation": None, "test": None} if names_data else {}}
+    run = RunConfig.parse(presets.layered({"size": "cpu", "data": {}}, base, fresh, elsewhere, changes))
+
+    sparse_phase = any(_section(changes, "train").get(key) for key in BUDGETS)
+    return RetrofitConfig(_indexed(run, own.indexer, sparse_phase), own.warm_up, sparse_phase)
+
+
+def _section(tree: presets.Tree, key: str) -> dict[str, Any]:
+    return tree[key] if isinstance(tree.get(key), dict) else {}
+
+
+def _indexed(run: RunConfig, selection: Selection, sparse_phase: bool) -> RunConfig:
+    top_k = selection.top_k or max(run.train.length // 8, 1)
+
+    def change(mixer: MixerConfig) -> MixerConfig:
+        return mixer.indexed(top_k, index_heads=selection.heads, index_dim=selection.dim, index_norm=True) or mixer
+
+    mixers = [run.mixer(name) for name in run.pattern]
+    if all(change(mixer) is mixer for mixer in mixers):
+        if all(mixer.unindexed() is mixer for mixer in mixers):
+            raise InputError(
+                f"no layer can take an indexer: that needs full attention, or a plain window wider than "
+                f"indexer.top_k={top_k}"
+            )
+        if not sparse_phase:
+            raise InputError("the model has its indexers already; for a sparse phase, set train.steps")
+    return run.with_mixers(change).replace(architecture=None)

@@ -1,0 +1,126 @@
+"""Gives a stored model indexers, and saves it as a run."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+
+from jaxattn.data.batches import Batch
+from jaxattn.data.corpus import load_corpus
+from jaxattn.errors import InputError, RunError
+from jaxattn.evaluation.excerpt import Excerpt, starts_for
+from jaxattn.evaluation.layers import mixer_inputs
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.loading import Source, load_model, origin_of, training_tokenizer
+from jaxattn.model import Model, Weights, named_weights
+from jaxattn.retrofit.config import RetrofitConfig
+from jaxattn.retrofit.warm_up import teach
+from jaxattn.training.checkpoints import CheckpointWriter, checksums
+from jaxattn.training.files import read_json, write_json, write_whole
+from jaxattn.training.folder import ORIGIN, RunFolder
+from jaxattn.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_KL = "kl"  # beside an indexer's weights, its loss before and after
+
+
+class Retrofit:
+    """Making one checks the config and the data. The same again resumes, at the layer or step where it stopped."""
+
+    def __init__(self, source: Source, config: RetrofitConfig, out: Path) -> None:
+        self._source, self._settings, self._origin = source, config.warm_up, origin_of(source)
+        self._folder, self._kept = RunFolder(out), out / "warm-up"
+        self._corpus = load_corpus(config.run.data, training_tokenizer(source))
+        data = config.run.data.replace(tokenizer="tokenizer.json") if self._origin else config.run.data
+        self._config = config.run.replace(data=data)
+        self._folder.check_resumable(self._config, self._corpus)
+        self._abstract, old = Model.abstract(self._config), source.config()
+        self.layers = [
+            layer for layer, name in enumerate(old.layers) if old.mixer(name).kind != self._config.mixer(name).kind
+        ]
+        self.trainer = Trainer(self._config, self._corpus, out) if config.sparse_phase else None
+
+    def warm_up(self, on_layer: Callable[[int], None] = lambda layer: None) -> tuple[Weights, dict[str, Any]]:
+        """All of the model's weights, and the KL. Without a sparse phase, they are saved as the run's step 0."""
+        model, losses = load_model(self._source), {}
+        weights = model.weights()
+        with self._folder.claimed(self._config, self._corpus):
+            self._start(weights)
+            for layer, stored in self._indexers(model):
+                losses[layer] = stored.pop(_KL).tolist()
+                weights |= {f"blocks.{layer}.mixer.indexer.{name}": jnp.asarray(x) for name, x in stored.items()}
+                on_layer(layer)
+            means = np.mean(list(losses.values()), axis=0).tolist() if losses else []
+            result = {"indexers": len(losses)} | dict(zip(("kl_before", "kl_after"), means, strict=False))
+            if self.trainer is None and not self._folder.result():
+                self._save(weights, result)
+        return weights, result
+
+    def _start(self, weights: Weights) -> None:
+        wanted = {f"warm_up.{key}": value for key, value in self._settings.model_dump().items()} | {
+            "train.length": self._config.train.length,
+            "train.packed": self._config.train.packed,
+            "the indexers": {name: list(weight.shape) for name, weight in self._abstract.weights().items()},
+            "the model's weights": checksums({"weights": weights}),
+            "the training text": self._corpus.train.digest,
+        }
+        if (path := self._kept / "settings.json").exists():
+            stored = read_json(path)
+            if changed := [key for key in wanted if stored.get(key) != wanted[key]]:
+                raise InputError(f"{self._kept} differs in {' and '.join(changed)}; choose another --out")
+            return
+        if self._folder.exists:
+            raise InputError(f"{self._folder.path} holds a run that is no retrofit; choose another --out")
+        self._kept.mkdir(exist_ok=True)
+        for file in self._origin.text_files() if self._origin else []:
+            (copies := Path(self._folder.path, ORIGIN)).mkdir(exist_ok=True)
+            shutil.copyfile(file, copies / file.name)
+        write_json(path, wanted)
+
+    def _indexers(self, model: Model) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        paths = {layer: self._kept / f"layer-{layer}.safetensors" for layer in self.layers}
+        batches = self._batches()
+        inputs = enumerate(mixer_inputs(model, batches))  # runs only as far as a layer that is still to do
+        segment_ids = np.stack([batch.segment_ids for batch in batches])
+        for layer, path in paths.items():
+            if not path.exists():
+                x = next(x for reached, x in inputs if reached == layer)
+                write_whole(path, safetensors.numpy.save(self._taught(model, layer, jnp.stack(x), segment_ids)))
+            try:
+                stored = safetensors.numpy.load_file(path)
+            except safetensors.SafetensorError as error:
+                raise RunError(f"{path} is damaged ({error}); delete it, and its layer is taught again") from None
+            yield layer, stored
+
+    def _batches(self) -> list[Batch]:
+        rows = self._config.rows(self._corpus.train, self._corpus.tokenizer)
+        if len(rows) < self._settings.sequences:
+            log.warning("The training text has only %d rows, so the warm-up takes those", len(rows))
+        excerpt = Excerpt(rows, sequences=self._settings.sequences, starts=starts_for(self._origin))
+        return [passage.batch for passage in excerpt.passages(1)]
+
+    def _taught(self, model: Model, layer: int, x: jax.Array, segment_ids: np.ndarray) -> dict[str, np.ndarray]:
+        config, real = self._config.mixer(self._config.layers[layer]), model.mixers[layer]
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(np.uint32(self._settings.seed)), layer))
+        mixer = MIXERS[config.kind](config, self._config.model, rngs=nnx.Rngs(keys[0]))
+        nnx.update(mixer, nnx.state(real))
+        indexer, losses = teach(mixer, real, x, segment_ids, keys[1], self._settings)
+        if not np.isfinite(losses).all():
+            raise RunError(f"the KL of layer {layer} is not finite; lower warm_up.learning_rate")
+        return jax.device_get(named_weights(indexer) | {_KL: losses})
+
+    def _save(self, weights: Weights, result: dict[str, Any]) -> None:
+        self._folder.describe(self._config, self._corpus, {"plan": {"steps": 0, "dense_steps": 0, "last_tokens": None}})
+        with contextlib.closing(CheckpointWriter(self._folder.path / "checkpoints", keep=1)) as checkpoints:
+            checkpoints.tidy()
+            checkpoints.save(0, weights=weights)
+        write_json(self._folder.path / "result.json", result)

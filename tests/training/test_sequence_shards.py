@@ -1,0 +1,133 @@
+"""Devices that split each row between them get one device's losses and gradients."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxattn.data.batches import Batch
+from jaxattn.devices import Devices
+from jaxattn.errors import InputError
+from jaxattn.layers import Mixer
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.layers.shard import TimeShard
+from jaxattn.loss import summed_losses
+from jaxattn.training.step import Stepper
+from tests.models import random_model, random_tokens, tiny_config
+from tests.ops.harness import assert_close, segments
+from tests.training.tiny import assert_same_curve, finish
+
+SPLIT = "train.sequence_shards=2"
+# Parts are 6 tokens long. Documents cross one edge or several, end on one, and have padding before and after them.
+DOCUMENTS = segments([24], [-2, 9, 1, 8, -4], [6, 7, 11], [-7, 4, -8, 5])
+BATCH = Batch(*random_tokens(2, 4, 24), DOCUMENTS)
+
+
+class RunningMean(Mixer):
+    """Knows nothing of shards."""
+
+    kind = "test-running-mean"
+
+    def __init__(self, config, size, *, rngs):
+        pass
+
+    def __call__(self, x, context):
+        distance = np.subtract.outer(*[np.arange(x.shape[1])] * 2)
+        visible = (distance >= 0) & (distance <= context.positions[..., None])
+        return jnp.einsum("bts,bsd->btd", visible, x) / (context.positions[..., None] + 1), {"size": x[..., 0] ** 2}
+
+    def forward_flops(self, lengths):
+        return lengths
+
+    def cache_bytes(self, length, entry_bytes):
+        return 1
+
+
+FAST = ("window", "gated-deltanet", "mamba2", "dsa", RunningMean.kind)
+KINDS = [*(kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith("jaxattn.")), RunningMean.kind]
+
+
+@pytest.mark.parametrize(
+    ("mixer", "phase", "packed"),
+    [
+        *(
+            pytest.param(f"kind: {kind}", "train", True, marks=[pytest.mark.slow] * (kind not in FAST))
+            for kind in KINDS
+        ),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("kind: window, window: 1", "train", True),
+                ("kind: window, window: 15", "train", False),
+                ("kind: window, window: 21", "train", True),
+                ("kind: window, sink_tokens: 2, global_every: 5", "train", True),
+                ("kind: window, sink_tokens: 2, cache_positions: true", "train", True),
+                ("kind: dsa", "dense", True),
+                ("kind: dsa, within: 9", "train", True),
+                ("kind: kda, conv_taps: 9", "train", False),
+            ]
+        ),
+    ],
+)
+def test_four_parts_give_the_whole_rows_losses_and_gradients(mixer, phase, packed):
+    """`vmap` stands for the mesh axis, since the tests have only two devices."""
+    model = random_model(tiny_config("full", f"mixers.it={{{mixer}}}", "pattern=[it]"))
+    batch = BATCH if packed else BATCH._replace(segment_ids=0 * DOCUMENTS)
+
+    def losses(weights, shard=None):
+        return summed_losses(model.with_weights(weights), batch, phase=phase, packed=packed, shard=shard)
+
+    def in_parts(weights):
+        parts = jax.vmap(lambda: losses(weights, TimeShard("time", batch.segment_ids)), axis_name="time", axis_size=4)
+        return jax.tree.map(lambda x: x.sum(0), parts())
+
+    def with_gradients(function):
+        values, pull_back = jax.vjp(function, model.weights())
+        return values, pull_back(jax.tree.map(jnp.ones_like, values))
+
+    assert_close(*jax.jit(lambda: (with_gradients(in_parts), with_gradients(losses)))(), 1e-4)
+
+
+def test_a_run_on_split_rows_has_the_same_curve(tiny, unbroken, tmp_path):
+    tiny.trainer(tmp_path, SPLIT, "train.shard_weights=true", "train.remat=true").run()
+    assert_same_curve(tmp_path, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_two_by_four_devices_give_the_curve_of_one(tiny, tmp_path):
+    settings = "model.depth=3", "pattern=[delta, local, global]", "mixers.local={kind: window, window: 6}"
+    split = "train.sequence_shards=4", "train.shard_weights=true"
+    finish(tiny.start(tmp_path / "eight", *settings, *split, architecture="deltanet-hybrid", devices=8), timeout=900)
+    tiny.trainer(tmp_path / "one", *settings, architecture="deltanet-hybrid", devices=1).run()
+    assert_same_curve(tmp_path / "eight", tmp_path / "one")
+
+
+@pytest.mark.parametrize("architecture", ["window", "gated-deltanet"])
+def test_a_window_sends_only_its_halo_and_a_recurrence_only_its_state(architecture):
+    def sent(length):
+        config = tiny_config(architecture, SPLIT, f"train.length={length}")
+        program = Stepper(config, Devices(jax.devices()[:2], 2)).lower("train").as_text()
+        return re.findall(r"stablehlo\.(all_gather|collective_permute|all_to_all).*-> (tensor<.*>)", program)
+
+    assert sent(32) == sent(128) != []
+
+
+def test_a_halo_has_zeros_before_the_row():
+    split = PartitionSpec(None, "time")
+
+    @jax.shard_map(mesh=Mesh(jax.devices()[:2], ("time",)), in_specs=split, out_specs=split, check_vma=False)
+    def halo(x):
+        return TimeShard("time", jnp.zeros((1, 4), int)).halo(x, 3)
+
+    assert halo(jnp.array([[1, 2, 3, 4]])).tolist() == [[0, 0, 0, 0, 1, 2]]
+
+
+def test_shards_must_divide_the_devices_and_the_length(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"train\.sequence_shards=4 must divide the 2 devices"):
+        tiny.trainer(tmp_path, "train.sequence_shards=4")
+    with pytest.raises(InputError, match="sequence_shards=3 must divide length=16"):
+        tiny.config("train.sequence_shards=3")
