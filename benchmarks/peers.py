@@ -1,0 +1,93 @@
+"""Each peer's way to run a case. A peer that isn't installed, or can't run the case, raises."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.cases import Case
+
+Function = Callable[..., Any]
+
+
+class Peer(NamedTuple):
+    name: str
+    build: Callable[[Case], Function]
+    is_torch: bool = False
+    comparable: bool = True  # whether it computes what the case asks for
+
+
+def _window(case: Case) -> dict[str, Any]:
+    is_window = case.kind == "attention" and case.span
+    return {"is_causal": True, "local_window_size": (case.span - 1, 0) if case.span and is_window else None}
+
+
+def _cudnn(case: Case) -> Function:
+    if case.packed:
+        raise ValueError("JAX's cuDNN attention takes no segment ids")
+    return lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, **_window(case), implementation="cudnn")
+
+
+def _tokamax(case: Case) -> Function:
+    import tokamax
+
+    ids = case.segment_ids()
+    mask = None if ids is None else jax.device_put(ids[:, None, :, None] == ids[:, None, None])
+    return lambda q, k, v: tokamax.dot_product_attention(q, k, v, mask=mask, **_window(case), implementation="mosaic")
+
+
+def _jax_linear_attention(case: Case) -> Function:
+    from jla.ops import linear_attention
+    from jla.ops.mosaic_gpu import attention, dsa
+
+    ids = jax.device_put(case.segment_ids())
+    if case.kind == "attention":
+        return lambda *arrays: attention.flash_attention(*arrays, sliding_window=case.span, segment_ids=ids)
+    if case.kind == "dsa":
+        return lambda *arrays: dsa.dsa_layer(*arrays, top_k=case.span, indexer_loss_coef=1.0, segment_ids=ids)
+    kind = {"gdn": "gated_deltanet", "kda": "kda", "mamba2": "simple_gla"}[case.kind]
+
+    def run(q: Any, k: Any, v: Any, *gates: Any) -> Any:
+        named = dict(zip(("g", "beta"), gates, strict=False))
+        return linear_attention(kind, q, k, v, impl="mosaic_gpu", segment_ids=ids, **named)[0]
+
+    return run
+
+
+def _flex(case: Case) -> Function:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    ids = torch.as_tensor(case.segment_ids(), device="cuda") if case.packed else None
+
+    def visible(row: Any, head: Any, i: Any, j: Any) -> Any:
+        near = (j <= i) & (i - j < (case.span or case.length))
+        return near if ids is None else near & (ids[row, i] == ids[row, j])
+
+    mask = create_block_mask(visible, case.batch if case.packed else None, None, case.length, case.length)
+    attend = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: attend(*(x.transpose(1, 2) for x in qkv), block_mask=mask, enable_gqa=True).transpose(1, 2)
+
+
+def _flash_linear_attention(case: Case) -> Function:
+    import torch
+    from fla.ops import gated_delta_rule, kda, simple_gla
+
+    op = {"gdn": gated_delta_rule.chunk_gated_delta_rule, "kda": kda.chunk_kda, "mamba2": simple_gla.chunk_simple_gla}
+    if (ids := case.segment_ids()) is None:
+        return lambda *arrays: op[case.kind](*arrays)[0]
+    # It takes packed documents as one long row, with their bounds.
+    bounds = torch.as_tensor([*np.flatnonzero(np.diff(ids, prepend=-1)), ids.size], device="cuda")
+    return lambda *arrays: op[case.kind](*(x.flatten(0, 1)[None] for x in arrays), cu_seqlens=bounds)[0].view_as(
+        arrays[2]
+    )
+
+
+def peers_of(case: Case) -> list[Peer]:
+    common = Peer("jax-linear-attention", _jax_linear_attention)
+    if case.kind == "attention":
+        return [Peer("cuDNN", _cudnn), Peer("FlexAttention", _flex, is_torch=True), Peer("tokamax", _tokamax), common]
+    if case.kind == "dsa":
+        return [Peer("dense cuDNN", _cudnn, comparable=False), common]
+    return [Peer("flash-linear-attention", _flash_linear_attention, is_torch=True), common]

@@ -1,0 +1,47 @@
+"""Draws one query's real attention beside its indexer's choice: `python -m benchmarks.selection RUN TEXT_FILE`."""
+
+import itertools
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import typer
+from matplotlib.figure import Figure
+
+from jaxattn.data.batches import Batch
+from jaxattn.evaluation.layers import context_of, mixer_inputs
+from jaxattn.generation.text import codec_for
+from jaxattn.layers.softmax import SoftmaxMixer
+from jaxattn.loading import find_source, load_model
+from jaxattn.model import Model
+
+
+def main(run: str, text: Path, layer: int = 0, query: int = 2047, out: Path = Path("selection.png")) -> None:
+    source = find_source(run)
+    model, config = load_model(source), source.config().on_any_device()
+    real = Model.abstract(config.with_mixers(lambda mixer: mixer.unindexed())).with_weights(model.weights())
+    tokens = np.array([codec_for(source).encode(text.read_text("utf-8-sig"))[: query + 1]], np.int32)
+    (x,) = next(itertools.islice(mixer_inputs(real, [Batch(tokens, tokens, 0 * tokens)]), layer, None))
+    context, last, mixers = (
+        context_of(jnp.zeros_like(tokens)),
+        jnp.array([-1]),
+        (real.mixers[layer], model.mixers[layer]),
+    )
+    assert isinstance(mixers[0], SoftmaxMixer) and isinstance(mixers[1], SoftmaxMixer)
+    weights = np.asarray(mixers[0].attention_rows(x, context)(last))[0, 0]
+    chosen = np.asarray(mixers[1].mask_rows(x, context)(last))[0, 0]
+
+    figure = Figure(figsize=(9, 3.2), dpi=100, layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[6, 1])
+    for some, colour, name in ((~chosen, "#999999", "not chosen"), (chosen, "#0072B2", "chosen")):
+        above.plot(np.flatnonzero(some), weights[some], ".", markersize=3, color=colour, label=name)
+    title = f"Layer {layer}: the {chosen.sum()} chosen tokens hold {weights[chosen].sum():.0%} of the attention"
+    above.set(yscale="log", ylabel="Real attention", title=title)
+    above.legend(frameon=False, ncols=2, loc="upper center", markerscale=3)
+    below.vlines(np.flatnonzero(chosen), 0, 1, color="#0072B2", linewidth=0.6)
+    below.set(yticks=[], ylabel="Chosen", xlabel="Token")
+    figure.savefig(out)
+
+
+if __name__ == "__main__":
+    typer.run(main)
