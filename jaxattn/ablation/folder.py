@@ -22,6 +22,7 @@ from jaxattn.training.metrics import metrics_until
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 1  # of results.json
 OUTPUTS = ("results.json", "results.csv", "report.html")
 _ASIDE = "superseded"
 _SOURCES = "mixers.json"
@@ -72,6 +73,8 @@ class AblationFolder:
         for name in OUTPUTS:
             if (path / name).exists() and not self._stored():
                 raise InputError(f"{path} is not an ablation's folder, but has a {name}; choose another --out")
+        if (results := path / OUTPUTS[0]).exists() and (found := read_json(results)["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{results} has format {found}, from a newer jaxattn; upgrade to go on with it")
 
     def changes(self, name: str) -> list[str]:
         """What sets the run now stored under `name`, if there is one, apart from the one wanted there."""

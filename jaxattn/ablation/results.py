@@ -10,6 +10,7 @@ import numpy as np
 from jaxattn import presets
 from jaxattn.ablation.config import Protocol
 from jaxattn.ablation.differences import differences
+from jaxattn.ablation.folder import FORMAT_VERSION
 from jaxattn.ablation.plan import PlannedArm, Run
 from jaxattn.ablation.statistics import rank
 from jaxattn.cost import cost
@@ -17,8 +18,6 @@ from jaxattn.data.corpus import unigram_bits_per_byte
 from jaxattn.training.folder import RunFolder
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.preflight import share_beyond
-
-FORMAT_VERSION = 1
 
 Results = dict[str, Any]
 Entry = dict[str, Any]

@@ -136,3 +136,10 @@ def test_any_label_makes_one_safe_folder():
     assert folder_name("results.json") != "results.json" and folder_name("Superseded") != "Superseded"
     long = [folder_name("é" * 300 + end) for end in "ab"]
     assert long[0] != long[1] and len(long[0].encode()) < 200
+
+
+def test_results_of_a_newer_format_are_not_overwritten(ablation):
+    (first := ablation()).run()
+    (first.folder.path / "results.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="has format 99, from a newer jaxattn"):
+        ablation()

@@ -49,9 +49,8 @@ def kill_at_random(process, folder, chance, moment):
         except FileNotFoundError:
             return True
 
-    pattern, delay = {"start": ("config.yaml", 0.02), "save": ("checkpoints/*tmp", 0.05), "any": ("*.jsonl", 0.6)}[
-        moment
-    ]
+    signs = {"start": ("config.yaml", 0.02), "save": ("checkpoints/*tmp", 0.05), "any": ("*.jsonl", 0.6)}
+    pattern, delay = signs[moment]
     wait_until(lambda: touched(pattern), process)
     time.sleep(chance.uniform(0, delay))
     process.kill()
@@ -68,7 +67,6 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(tiny, fini
         process = tiny.start(out, *settings, program=[str(ROOT / "train.py")])
         kill_at_random(process, out, chance, ["save", "any", "start", "any"][kill % 4])
         mid_save += any(out.glob("checkpoints/*tmp"))
-        print("KILL", saved_steps(out), len(read_metrics(out)))
     assert mid_save >= kills // 10
     tiny.trainer(out, settings[0], "train.checkpoint_every=1000").run()
     assert_same_run(out, tmp_path / "whole")
@@ -95,7 +93,6 @@ def test_a_write_that_the_system_refuses_ends_the_run_and_loses_nothing(tiny, un
     )
     process = tiny.start(tmp_path, program=["-c", limited, "train"], JAX_ENABLE_COMPILATION_CACHE="false")
     errors = finish(process, 1)[1]
-    print(errors)
     assert "earlier ones are whole" in errors.splitlines()[-1] and "Traceback" not in errors
     assert RunFolder(tmp_path).load_model()[1] == 1
     tiny.trainer(tmp_path).run()

@@ -1,0 +1,27 @@
+"""The package as it is installed."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_help_loads_no_array_library():
+    code = "import sys, jaxattn.cli; jaxattn.cli.app(['--help'], standalone_mode=False); print(*sys.modules)"
+    words = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
+    assert "retrofit" in words and not {"jax", "numpy"} & set(words)
+
+
+@pytest.mark.slow
+def test_the_wheel_plans_the_default_comparison_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+        assert {"py.typed", "report.html.jinja", "LICENSE"} <= {Path(name).name for name in wheel.namelist()}
+    code = "import jaxattn.cli; print(jaxattn.__file__); jaxattn.cli.main(['ablate', '--dry-run'])"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert output.startswith(str(tmp_path)) and "6 of 6 runs to do" in output
