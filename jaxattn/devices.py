@@ -37,9 +37,13 @@ class Devices:
         """Under `shard_map`, where a device has whole rows of the batch."""
         return TimeShard(TIME, jnp.asarray(batch.segment_ids)) if self.sequence_shards > 1 else None
 
+    def turns(self, rows: int, micro_batches: int) -> int:
+        """How many micro-batches there are: a device with fewer rows than that takes one at a time."""
+        return min(micro_batches, -(-rows // self.row_shards))
+
     def rows_to_hold(self, rows: int, micro_batches: int = 1) -> int:
         """Rounded up to equal shares. The rest is padding, so a batch means the same on any number of devices."""
-        return rows + -rows % (self.row_shards * micro_batches)
+        return rows + -rows % (self.row_shards * self.turns(rows, micro_batches))
 
     def own_rows(self, rows: int) -> slice:
         """Those of `rows_to_hold` that this host's devices take."""

@@ -41,7 +41,7 @@ def estimate(config: RunConfig, devices: Devices) -> Estimate:
         return 4 * size.width + size.arithmetic.itemsize * outputs
 
     in_blocks, of_blocks = list(map(weights, model.blocks)), list(map(kept, model.blocks))
-    rows = devices.rows_to_hold(train.batch, train.micro_batches) // devices.row_shards // train.micro_batches
+    rows = -(-train.micro_batch // devices.row_shards)
     tokens = rows * train.length // devices.sequence_shards
     each_token = 4 * size.width * size.depth + max(of_blocks) if train.remat else over_layers(of_blocks)
     assert size.vocab_size

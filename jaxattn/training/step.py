@@ -110,9 +110,9 @@ class Stepper:
             gradients, losses = differentiate(weights, batch)
             return optax.tree.add(total, gradients), losses
 
-        if config.micro_batches == 1:
+        if (turns := self._devices.turns(config.batch, config.micro_batches)) == 1:
             return differentiate(weights, batch)
-        pieces = jax.tree.map(lambda x: x.reshape(config.micro_batches, -1, x.shape[1]), batch)
+        pieces = jax.tree.map(lambda x: x.reshape(turns, -1, x.shape[1]), batch)
         gradients, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), pieces)
         return gradients, jax.tree.map(jnp.sum, losses)
 

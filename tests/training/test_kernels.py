@@ -70,5 +70,4 @@ def test_a_whole_125m_step_compiles_for_a_tpu_and_fits_it(architecture, chip, mo
     step = Stepper(config, devices).compiled("train")
     assert step.as_text().count('custom_call_target="tpu_custom_call"') >= config.model.depth
     memory = step.memory_analysis()
-    print(memory)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < TPUS[chip]
