@@ -1,5 +1,6 @@
 """XLA spreads a small model's operations badly over a CPU's cores. A share of the rows for each is twice as fast."""
 
+import contextlib
 import os
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,6 @@ def split_cpu(config: "RunConfig") -> None:
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if config.size == "cpu" and not chosen:
         most = min(psutil.cpu_count(logical=False) or 1, _MOST_DEVICES)
-        jax.config.update(
-            "jax_num_cpu_devices", max(n for n in range(1, most + 1) if config.train.micro_batch % n == 0)
-        )
+        count = max(count for count in range(1, most + 1) if config.train.micro_batch % count == 0)
+        with contextlib.suppress(RuntimeError):  # a plugin's import has made an array, so the devices are fixed
+            jax.config.update("jax_num_cpu_devices", count)

@@ -51,6 +51,14 @@ def drawn(monkeypatch):
     return lambda page, caption: calls[int(page.images[caption])]
 
 
+def test_context_is_shown_as_means_over_seeds(ablation, drawn):
+    page = page_of(ablation("seeds=2"))
+    by_position = drawn(page, "Loss by position; a point is the mean since the one before")["full"]
+    assert by_position == ([2, 4, 8], pytest.approx([3.05, 3.05 / 2, 3.05 / 4]))
+    assert drawn(page, "Attention to a document's first token")["full"] == ([0], [0.25])
+    assert "320.500%1.50100%" in page.text
+
+
 def test_it_is_one_file_that_leads_with_the_answer_and_keeps_names_as_text(ablation, tiny, tmp_path):
     folder = tmp_path / "<script>alert(1)<script> & co"
     folder.symlink_to(tiny[2].partition("=")[2])

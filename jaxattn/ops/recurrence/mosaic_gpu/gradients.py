@@ -79,7 +79,7 @@ def of_chunks(known: Known, scale: float) -> Gradients:
             "chunk": jax.tree.map(buffer_for, inputs),
             "results": jax.tree.map(buffer_for, outputs),
             "d_qk": buffer(*PAIRS),
-            "d_kk": buffer(*PAIRS),
+            "d_kk": buffer(*PAIRS) if erases else None,
             "ready": (plgpu.Barrier(num_arrivals=6 if erases else 4), plgpu.Barrier(num_arrivals=3)),
         },
         grid={"batch": batch, "chunk": chunks, "head": heads},
@@ -106,7 +106,7 @@ def _differentiate_chunk(
         plgpu.copy_smem_to_gmem(results.dv, place.tile(outputs.dv))
 
     plgpu.barrier_wait(ready[1])
-    _through_pairs(chunk, written, d_qk, d_kk, results.d_table, scale)
+    _through_pairs(chunk, written, d_qk, d_kk, results, scale)
     _through_q(chunk, d_qk, results, scale)
     send((results.dq, place.tile(outputs.dq)))
     _through_k(chunk, written, d_qk, d_kk, results)
@@ -130,7 +130,7 @@ def through_values(chunk: Known, dv: Ref, d_table: Ref) -> Ref:
     return chunk.v
 
 
-def _through_pairs(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, d_table: Ref, scale: float) -> None:
+def _through_pairs(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, results: _Results, scale: float) -> None:
     """Writes the gradients of `q @ k.T` and `k @ k.T`, and what beta and the log decay get from pairs of tokens."""
     between = gates.between(chunk.table)
     d_scores = scale * between * matmul(chunk.d_out, transposed(written))
@@ -142,13 +142,13 @@ def _through_pairs(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, d_table: Re
         d_overlap = below_diagonal(-between * matmul(chunk.d_values, transposed(written)))
         d_kk[...] = narrow(scale_rows(d_overlap, beta))
         d_beta = d_overlap * matmul(chunk.k, transposed(chunk.k))
-        add_to_row(d_table, gates.D_BETA, d_beta.sum(1))
+        add_to_row(results.d_table, gates.D_BETA, d_beta.sum(1))
         d_log_between += scale_rows(d_beta, beta)
 
     # Token t decays the pairs with j < t <= i.
-    free = d_kk if chunk.inverse is None else chunk.inverse
+    free = results.dq.at[:, :CHUNK] if chunk.inverse is None else chunk.inverse
     publish((free, d_log_between))
-    d_table[gates.D_BETWEEN] = below_diagonal(matmul(ones_where(iota(PAIRS, 0) <= iota(PAIRS, 1)), free)).sum(1)
+    results.d_table[gates.D_BETWEEN] = below_diagonal(matmul(ones_where(iota(PAIRS, 0) <= iota(PAIRS, 1)), free)).sum(1)
 
 
 def _through_q(chunk: Known, d_qk: Ref, results: _Results, scale: float) -> None:
