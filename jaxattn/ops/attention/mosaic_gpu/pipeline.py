@@ -30,7 +30,7 @@ Tile = Float[Array, "rows columns"]
 WORKERS, WORKER_ROWS = 2, 64
 BLOCK_ROWS = WORKERS * WORKER_ROWS
 # A block starts with 168 registers a thread. The workers wait for ever if they claim more than the copier gives up.
-_WORKER_REGISTERS, _COPIER_REGISTERS = 240, 24
+_REGISTERS = (WORKERS + 1) * 168
 _SHARED_BYTES, _MOST_STAGES = 224 * 1024, 4
 # How much of the 50 MB L2 cache the tiles that concurrent blocks stream may take.
 _CACHE_BYTES = 16 * 2**20
@@ -118,6 +118,8 @@ def sweep(
     # The held rows are dead by the end, so a result leaves through their buffer if that has its shape.
     reuses = [index < len(held) and x.shape == held[index].shape for index, x in enumerate(results)]
     cohort = _cohort(batch_size * heads, sum(x.nbytes for group in streamed for x in group))
+    # Workers with narrow tiles and sums can spare some, which the copier needs for its many small copies.
+    worker_registers = 232 if tile_columns <= 32 and sum(x.shape[-1] for x in results) <= 192 else 240
 
     def kernel(inputs: Any, *refs: Any) -> None:
         schedule, held, statistics, streamed = inputs
@@ -138,7 +140,7 @@ def sweep(
             return turn + (jnp.where(turn < sink_tiles, sink_start, start - sink_tiles) if schedule.sinks else start)
 
         def copy() -> None:
-            plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+            plgpu.set_max_registers(_REGISTERS - WORKERS * worker_registers, action="decrease")
             first_head = _divmod(head, max(heads // streamed_heads, 1))[0] * repeats
 
             @pl.loop(0, steps)
@@ -149,7 +151,7 @@ def sweep(
                     ring.fill(step, [_part(x, batch, streamed_head, columns) for x in group])
 
         def compute() -> None:
-            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+            plgpu.set_max_registers(worker_registers, action="increase")
             rows = pl.ds(block * BLOCK_ROWS + warpgroup * WORKER_ROWS, WORKER_ROWS)
             mine = [buffer.at[warpgroup] for buffer in held_buffers]
             for x, buffer in zip(held, mine, strict=True):
