@@ -26,5 +26,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="jaxattn")
     except (InputError, RunError, OSError) as error:
-        terminal.tell(f"error: {error}", "red")
+        terminal.tell_error(str(error))
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None

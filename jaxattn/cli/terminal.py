@@ -58,5 +58,11 @@ def show_logs() -> None:
     logger.setLevel(logging.INFO)
 
 
-def hide_logs() -> None:
-    logging.getLogger("jaxattn").setLevel(logging.ERROR)
+def keep_quiet() -> None:
+    """From now on, only an error is told."""
+    _errors.quiet = True
+
+
+def tell_error(message: str) -> None:
+    _errors.quiet = False
+    tell(f"error: {message}", "red")

@@ -40,11 +40,11 @@ def train(
         split_cpu(settings)
     hosts.connect(coordinator, host_count, host)
     if not hosts.is_first():
-        terminal.hide_logs()
-        Trainer(settings, load_corpus(settings.data), out).run()
-        return
+        terminal.keep_quiet()
+    # All hosts call from the same lines. A program records them, and on CPUs, hosts whose programs differ hang.
     trainer, name = Trainer(settings, load_corpus(settings.data), out), Path(config).stem
     terminal.warn(trainer.warnings)
     with progress(name, trainer) as on_step:
         result = trainer.run(on_step)
-    show(result, as_json=False)
+    if hosts.is_first():
+        show(result, as_json=False)

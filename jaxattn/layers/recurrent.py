@@ -120,7 +120,7 @@ class Recurrent(Mixer):
             left = jnp.exp(jnp.where(inherits, log_decay.reshape(*v.shape[:3], -1), 0).cumsum(1)) * inherits
             reads, transition = scale * left * q.repeat(heads // q.shape[2], axis=2), left[:, -1]
         else:
-            identity = (jnp.eye(key) * inherits[:, :1]).repeat(heads, axis=1)
+            identity = jnp.broadcast_to(jnp.eye(key) * inherits[:, :1], (len(v), heads, key, key))
             reads, transition = run(jnp.zeros((*v.shape[:3], key), v.dtype), identity)
         entering = context.shard.entering_state(transition, state)
         return (out + contract("bthk,bhkv->bthv", reads.astype(entering.dtype), entering)).astype(out.dtype), None

@@ -18,6 +18,8 @@ from jaxattn.training import hosts
 from jaxattn.training.files import AnyPath, read_json
 
 log = logging.getLogger(__name__)
+# Each of orbax's threads logs a failed save's traceback. The failure itself is raised, and told in one line.
+logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
 
 
 class Checkpoints:

@@ -60,7 +60,7 @@ KINDS = [*(kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("kind: window, window: 1", "train", True),
+                ("kind: mamba2, conv_taps: 1", "train", True),
                 ("kind: window, window: 15", "train", False),
                 ("kind: window, window: 21", "train", True),
                 ("kind: window, sink_tokens: 2, global_every: 5", "train", True),
