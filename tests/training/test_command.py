@@ -1,6 +1,7 @@
 """`jaxattn train` as a process of its own, and what may befall one."""
 
 import random
+import re
 import signal
 import time
 
@@ -93,7 +94,8 @@ def test_a_write_that_the_system_refuses_ends_the_run_and_loses_nothing(tiny, un
     )
     process = tiny.start(tmp_path, program=["-c", limited, "train"], JAX_ENABLE_COMPILATION_CACHE="false")
     errors = finish(process, 1)[1]
-    assert "earlier ones are whole" in errors.splitlines()[-1] and "Traceback" not in errors
+    # The storage library's threads may print their own complaints around it.
+    assert re.search("^error: saving a checkpoint .* failed; earlier ones are whole", errors, re.M)
     assert RunFolder(tmp_path).load_model()[1] == 1
     tiny.trainer(tmp_path).run()
     assert_same_run(tmp_path, unbroken)

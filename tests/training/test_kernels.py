@@ -23,7 +23,8 @@ SMALLEST = [
     [
         ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
         pytest.param("local-global", ["model.depth=6"], marks=pytest.mark.slow),
-        pytest.param("deltanet-hybrid", ["model.depth=4"], marks=pytest.mark.slow),
+        # A head's output is nearly zero at a document's start, where a tiny epsilon lets the norm magnify rounding.
+        pytest.param("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"], marks=pytest.mark.slow),
     ],
 )
 def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture, overrides):
