@@ -102,6 +102,7 @@ def two_hosts(tiny, monkeypatch):
             address = f"127.0.0.1:{free.getsockname()[1]}"
         options = *ON_TWO_HOSTS, *overrides, "--coordinator", address, "--hosts", "2", "--host"
         keywords = {"devices": 4, "program": ["-c", ON_LOOPBACK, "train"], "JAX_COORDINATOR_BIND_ADDRESS": address}
+        keywords["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # with it, JAX's hosts on CPUs can hang in an all-reduce
         processes = [tiny.start(out, *options, str(host), **keywords) for host in range(2)]
         for process in processes:
             stack.callback(process.kill)

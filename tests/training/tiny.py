@@ -122,7 +122,9 @@ def saved_steps(folder):
 
 
 def wait_until(condition, *processes):
+    deadline = time.monotonic() + 280
     while not condition():
+        assert time.monotonic() < deadline
         for process in processes:
             assert process.poll() is None, process.communicate()[1]
         time.sleep(0.002)
