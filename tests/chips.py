@@ -4,7 +4,7 @@ import re
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 H100 = """
 gpu_device_info {
@@ -48,6 +48,14 @@ def spills(report):
 
 
 TPUS = {"v5e": 16e9, "v6e": 32e9}  # and the bytes of their memory
+
+
+def lower_for_tpu(chip, function, *arguments):
+    """Stops short of the compiler, and so needs no libtpu."""
+    kind = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}[chip]
+    device = AbstractDevice(device_kind=kind, num_cores=1, platform="tpu")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",))
 
 
 def tpu_devices(chip):

@@ -7,7 +7,7 @@ import pytest
 
 from jaxattn import ops
 from jaxattn.ops import backends
-from tests.chips import TPUS, compile_for, tpu_devices
+from tests.chips import TPUS, compile_for, lower_for_tpu, tpu_devices
 
 
 def shaped(*shape, dtype="bfloat16"):
@@ -38,18 +38,28 @@ CALLS = {
 }
 
 
+def both_passes(name, arrays):
+    op, _, kernels = CALLS[name]
+    fixed = {key: arrays.pop(key) for key in PACKED if key in arrays}
+    out, pull_back = jax.vjp(lambda arrays: op(**arrays, **fixed, backend="mosaic_tpu"), arrays)
+    return out if kernels == 1 else (out, pull_back(out))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", TPUS)
+@pytest.mark.parametrize("name", CALLS)
+def test_lowers(name, chip):
+    _, arrays, kernels = CALLS[name]
+    program = lower_for_tpu(chip, functools.partial(both_passes, name), arrays).as_text()
+    assert program.count("custom_call @tpu_custom_call") == kernels
+
+
 @pytest.mark.tpu
 @pytest.mark.parametrize("chip", TPUS)
 @pytest.mark.parametrize("name", CALLS)
 def test_compiles(name, chip):
-    op, arrays, kernels = CALLS[name]
-
-    def both_passes(arrays):
-        fixed = {key: arrays.pop(key) for key in PACKED if key in arrays}
-        out, pull_back = jax.vjp(lambda arrays: op(**arrays, **fixed, backend="mosaic_tpu"), arrays)
-        return out if kernels == 1 else (out, pull_back(out))
-
-    program = compile_for(tpu_devices(chip)[0], both_passes, arrays).as_text()
+    _, arrays, kernels = CALLS[name]
+    program = compile_for(tpu_devices(chip)[0], functools.partial(both_passes, name), arrays).as_text()
     assert program.count('custom_call_target="tpu_custom_call"') == kernels
 
 
