@@ -1,6 +1,7 @@
 """Reads configs: a size's preset, under an architecture's, under the user's file, under `key=value` overrides."""
 
 import io
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError, events
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from jaxattn.errors import InputError, missing_path, unknown
 
@@ -52,9 +54,19 @@ def read_yaml(path: Path) -> Tree:
 
 
 def to_yaml(tree: Tree) -> str:
-    text = io.StringIO()
-    YAML().dump(tree, text)
+    text, yaml = io.StringIO(), YAML()
+    yaml.width = sys.maxsize  # a folded line can lose or gain a space
+    yaml.dump(_escaped(tree), text)
     return text.getvalue()
+
+
+def _escaped(tree: Any) -> Any:
+    """Outside double quotes, Unicode's rarer line ends are read back as spaces."""
+    if isinstance(tree, dict):
+        return {_escaped(key): _escaped(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_escaped(value) for value in tree]
+    return DoubleQuotedScalarString(tree) if isinstance(tree, str) and not tree.isprintable() else tree
 
 
 def _parse(text: str | bytes, source: str) -> Any:

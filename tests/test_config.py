@@ -142,6 +142,12 @@ def test_counts_may_have_exponents_and_paths_stay_text():
     assert config.train.remat is True
 
 
+@pytest.mark.parametrize("text", ["\x85", "a\u2028 b\u2029", "\ufeff\t\r\n", "x" * 90 + "  y\\ " * 40, "é\n " * 60])
+def test_stored_text_reads_back_the_same(text):
+    tree = {"data": {"source": text, text: [text]}}
+    assert presets._parse(presets.to_yaml(tree).encode(), "stored") == tree
+
+
 texts = st.text("a1 .=:#-'\"\\\né日\x85", min_size=1) | st.sampled_from(["no", "3e-4", "~", "007", "a: b", " "])
 values = {
     "train.seed": st.integers(0, 2**32 - 1),

@@ -104,7 +104,7 @@ def test_a_small_window_follows_the_size_unless_it_is_given():
         ("mamba2", "mixers.ssm.groups=3", "groups=3 must divide"),
         ("deltanet", "mixers.delta.key_heads=3", "key_heads=3 must divide"),
         ("deepseek-v3.2", "mixers.sparse.index_dim=2", "index_dim=2 is less than"),
-        ("dsa", "mixers.sparse.softcap=5", "unknown key 'mixers.sparse.softcap'"),
+        ("dsa", "mixers.sparse.sink_tokens=4", "unknown key 'mixers.sparse.sink_tokens'"),
         ("full", "model.rope_scaling={kind: yarn, factor: 2}", "yarn needs original_length"),
         ("full", "mixers.global.kind=mamba3", "did you mean 'mamba.?'.* --plugin"),
     ],

@@ -29,7 +29,7 @@ def model():
     return tiny_model("full")
 
 
-@settings(deadline=None, max_examples=60)
+@settings(deadline=None, max_examples=60, derandomize=True, database=None)
 @given(
     sizes=st.lists(st.integers(2, 20), min_size=1, max_size=5),
     length=st.integers(1, 9),
