@@ -61,8 +61,10 @@ class Case:
         assert self.span
         index_q, index_k, index_w = rest
         chosen = ops.select_tokens(index_q, index_k, index_w, top_k=self.span, **keywords)
-        out, lse = ops.sparse_attention(q, k, v, chosen, return_lse=True)
-        return _with_loss(out, ops.indexer_loss(index_q, index_k, index_w, q, k, indices=chosen, lse=lse))
+        backend = "xla" if backend == "mosaic_tpu" else backend  # a TPU's only kernel is the selection's
+        out, lse = ops.sparse_attention(q, k, v, chosen, return_lse=True, backend=backend)
+        loss = ops.indexer_loss(index_q, index_k, index_w, q, k, indices=chosen, lse=lse, backend=backend)
+        return _with_loss(out, loss)
 
     def forward_flops(self) -> float:
         """Counted as the trainer counts them: the pairs that the mask allows, or a recurrence token by token."""

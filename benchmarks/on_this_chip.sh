@@ -4,4 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python -m pytest -n 0 -m 'not h100 and not tpu' --timeout 120 -k 'mosaic or cudnn' tests/ops tests/training/test_kernels.py
+python -m pytest -n 0 -m 'not h100' --timeout 120 tests/ops/test_sparse_kernels.py
 python -m benchmarks.ops "$@"

@@ -6,7 +6,7 @@ import json
 import jax
 import pytest
 
-from benchmarks import models, ops, timing
+from benchmarks import models, ops, sparse, timing
 from benchmarks.cases import CASES, Case
 from benchmarks.peers import Peer
 
@@ -60,3 +60,10 @@ def test_whole_steps_are_timed_and_plotted(tmp_path):
         "window",
     ]
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_sparse_attention_is_timed_at_each_length(tmp_path):
+    sparse.main("16,32", 4, tmp_path / "sparse.json")
+    rows = json.loads((tmp_path / "sparse.json").read_text())["rows"]
+    assert [row["length"] for row in rows if row["call"] == "both passes: xla" and row["seconds"] > 0] == [16, 32]

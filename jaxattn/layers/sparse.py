@@ -80,20 +80,30 @@ class Selective(SoftmaxMixer):
         top_k = min(self.config.top_k, index[1].shape[1])
         return ops.select_tokens(*index, top_k=top_k, window=self.config.within, **keywords)
 
-    def read_chosen(self, q: PerHead, entries: Entries, indices: Indices, **keywords: Any) -> tuple[PerHead, Array]:
-        """Also the log-sum-exp over the tokens alone."""
+    def _with_lse(self, op: Any, q: PerHead, entries: Entries, *rest: Array, **keywords: Any) -> tuple[PerHead, Array]:
+        """The log-sum-exp is over the tokens alone."""
         keywords |= {"scale": self.scale, "softcap": self.softcap}
-        out, lse = ops.sparse_attention(q, entries[0], entries[-1], indices, return_lse=True, **keywords)
+        out, lse = op(q, entries[0], entries[-1], *rest, return_lse=True, **keywords)
         return add_sink_logits(out, lse, None if self.sinks is None else self.sinks[None])[0], lse
+
+    def read_chosen(self, q: PerHead, entries: Entries, indices: Indices, **keywords: Any) -> tuple[PerHead, Array]:
+        return self._with_lse(ops.sparse_attention, q, entries, indices, **keywords)
+
+    def read_all(self, q: PerHead, entries: Entries, **keywords: Any) -> tuple[PerHead, Array | None]:
+        """Only the Hopper kernels are asked for the log-sum-exp, since that would rule out cuDNN and splash."""
+        if self.config.backend != "mosaic_gpu":
+            return self.attend(q, entries, backend=self.config.backend, **keywords), None
+        backend = "mosaic_gpu" if len(entries) > 1 else "xla"  # the dense kernel has no room for a latent
+        return self._with_lse(ops.attention, q, entries, backend=backend, **keywords)
 
     def __call__(self, x: Activations, context: Context) -> tuple[Activations, AuxLosses]:
         (q, entries), (index_q, index_k, index_w) = self.project(x, context), self.index(x, context)
         (entries, index_k), places = context.keys((entries, index_k), self.config.within)
         index, backend = (index_q, index_k, index_w), self.config.backend
         gathering: Backend = "xla" if backend == "mosaic_tpu" else backend  # a TPU's only kernel is the selection's
-        indices = lse = None
+        indices = None
         if context.phase == "dense":
-            out = self.attend(q, entries, window=self.config.within, backend=backend, **places)
+            out, lse = self.read_all(q, entries, window=self.config.within, **places)
         else:
             indices = self.select(index, backend=backend, **places)
             out, lse = self.read_chosen(q, entries, indices, backend=gathering)

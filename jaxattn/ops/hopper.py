@@ -35,10 +35,14 @@ def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
 
 def swizzled(shape: Sequence[int], dtype: DTypeLike, inner: int = 64) -> pl.MemoryRef:
     """Shared memory whose last two axes `wgmma` can read, as they are or transposed, in products over `inner` terms."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape, dtype, inner))
+
+
+def swizzling(shape: Sequence[int], dtype: DTypeLike, inner: int = 64) -> tuple[Any, ...]:
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = math.gcd(128, shape[-1] * itemsize, inner * itemsize)
     tiling = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def transposed(buffer: Ref) -> Ref:

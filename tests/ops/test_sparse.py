@@ -1,5 +1,7 @@
 """The sparse ops against the reference, and against answers known by hand."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,14 +9,22 @@ import numpy as np
 import pytest
 
 from jaxattn import ops
-from tests.ops.harness import assert_close, assert_matches_reference, normal, running, segments, values_and_gradients
+from tests.ops.harness import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_reference,
+    normal,
+    running,
+    segments,
+    values_and_gradients,
+)
 
 backends = pytest.mark.parametrize("backend", ["reference", "xla"])
-dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 CASES = {
-    "plain": dict(length=70),
+    "few": dict(length=14, segment_ids=segments([-1, 11, 1, -1], [14])),  # the interpreter takes a query at a time
     "packed": dict(length=100, segment_ids=segments([-3, 29, 1, 60, -7], [-100])),
+    "plain": dict(length=70),
     "offset": dict(length=5, keys=550, q_offset=jnp.array([545, 8]), segment_ids=segments([30, 520], [-10, 540])),
 }
 
@@ -30,9 +40,13 @@ def arguments(dtype, length, keys=None, **keywords):
     return index, qk, normal(5, 2, keys, 2, 12, dtype=dtype), keywords
 
 
-@dtypes
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("backend", ["xla", "mosaic_tpu"])
+def hopper(*cases):
+    return [pytest.param("mosaic_gpu", name, "bfloat16", marks=pytest.mark.slow) for name in cases]
+
+
+@pytest.mark.parametrize(
+    "backend, case, dtype", [*itertools.product(["xla", "mosaic_tpu"], CASES, TOLERANCE), *hopper("few", "offset")]
+)
 def test_selection_matches_the_reference(backend, case, dtype):
     index, _, _, keywords = arguments(dtype, **CASES[case])
     # Small whole numbers sum exactly in any order, and tie often, at zeros of both signs too.
@@ -44,22 +58,24 @@ def test_selection_matches_the_reference(backend, case, dtype):
     np.testing.assert_array_equal(np.sort(found), np.sort(expected))
 
 
-@dtypes
-@pytest.mark.parametrize("case", CASES)
-def test_attention_matches_the_reference(case, dtype):
+@pytest.mark.parametrize("backend, case, dtype", [*itertools.product(["xla"], CASES, TOLERANCE), *hopper("few")])
+def test_attention_matches_the_reference(backend, case, dtype):
     index, qk, v, keywords = arguments(dtype, **CASES[case])
     indices = ops.select_tokens(**index, top_k=9, **keywords)
-    result = assert_matches_reference(ops.sparse_attention, "xla", qk | {"v": v}, indices=indices, return_lse=True)
+    result = assert_matches_reference(ops.sparse_attention, backend, qk | {"v": v}, indices=indices, return_lse=True)
     chex.assert_tree_all_finite(result["gradients"])
     assert not np.asarray(result["outputs"][0])[np.all(indices < 0, axis=-1)].any()
 
 
 @pytest.mark.parametrize("selected", [False, True])
-@pytest.mark.parametrize("case, dtype", [(case, "float32") for case in CASES] + [("packed", "bfloat16")])
-def test_loss_matches_the_reference_and_trains_the_indexer_alone(case, dtype, selected):
+@pytest.mark.parametrize(
+    "backend, case, dtype",
+    [*itertools.product(["xla"], CASES, ["float32"]), ("xla", "packed", "bfloat16"), *hopper("few", "offset")],
+)
+def test_loss_matches_the_reference_and_trains_the_indexer_alone(backend, case, dtype, selected):
     index, qk, _, keywords = arguments(dtype, **CASES[case])
     indices = ops.select_tokens(**index, top_k=9, **keywords) if selected else None
-    result = assert_matches_reference(ops.indexer_loss, "xla", index | qk, indices=indices, **keywords)
+    result = assert_matches_reference(ops.indexer_loss, backend, index | qk, indices=indices, **keywords)
     chex.assert_tree_all_finite(result)
     assert {name for name, gradient in result["gradients"].items() if gradient.any()} == index.keys()
 

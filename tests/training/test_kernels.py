@@ -23,6 +23,11 @@ SMALLEST = [
     [
         ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
         pytest.param("local-global", ["model.depth=6"], marks=pytest.mark.slow),
+        pytest.param(
+            "dsa",
+            ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"],
+            marks=pytest.mark.slow,
+        ),
         # A head's output is nearly zero at a document's start, where a tiny epsilon lets the norm magnify rounding.
         pytest.param("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"], marks=pytest.mark.slow),
     ],
@@ -49,6 +54,8 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
     [
         ("local-global", ["model.depth=6"], 1),
         ("deltanet-hybrid", ["model.depth=4"], 1),
+        ("dsa", ["model.depth=2", "model.top_k=16", "train.remat=true", "train.shard_weights=true"], 8),
+        ("deepseek-v3.2", ["model.depth=2"], 1),
         ("deltanet-hybrid", ["model.depth=4", "train.remat=true", "train.shard_weights=true"], 8),
     ],
 )

@@ -19,7 +19,7 @@ from jaxattn.ops.checks import (
 from jaxattn.ops.documents import Past, past_of_queries
 from jaxattn.ops.sparse.call import Indexer, IndexerLossCall, Scoring, SelectionCall, SparseAttentionCall
 
-_BACKENDS: tuple[Backend, ...] = ("xla", "reference")
+_BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "xla", "reference")
 
 
 def select_tokens(
@@ -66,8 +66,8 @@ def sparse_attention(  # type: ignore[misc]
 ) -> Float[Array, "batch time heads value"] | tuple[Array, Float[Array, "batch time heads"]]:
     """Attention over the distinct key slots in `indices`, which all heads share. A query with none outputs zeros.
 
-    The indices alone decide what is seen: `-1`, like any slot outside the keys, is no token. The keywords are those
-    of `attention`.
+    The indices alone decide what is seen: `-1`, like any slot outside the keys, is no token. One array passed as both
+    `k` and `v`, as MLA's latent is, is gathered once. The keywords are those of `attention`.
     """
     sizes = check_shapes(
         q=(q, "batch time heads dim"),
@@ -76,8 +76,9 @@ def sparse_attention(  # type: ignore[misc]
         indices=(indices, "batch time top_k"),
     )
     check_groups(sizes)
-    (q, k, v), scoring = common_float(q, k, v), Scoring(scale_or_default(scale, q), checked_softcap(softcap))
-    call = SparseAttentionCall(q, k, v, _slots(indices, sizes["keys"]), scoring)
+    q, *entries = common_float(q, k) if v is k else common_float(q, k, v)
+    scoring = Scoring(scale_or_default(scale, q), checked_softcap(softcap))
+    call = SparseAttentionCall(q, tuple(entries), _slots(indices, sizes["keys"]), scoring)
     out, lse = dispatch(__package__, "sparse_attention", _BACKENDS, backend, call)
     return (out, lse) if return_lse else out
 

@@ -40,10 +40,13 @@ class SelectionCall:
 @dataclasses.dataclass(frozen=True)
 class SparseAttentionCall:
     q: Float[Array, "batch time heads dim"]
-    k: Float[Array, "batch keys key_heads dim"]
-    v: Float[Array, "batch keys key_heads value"]
+    entries: tuple[Float[Array, "batch keys key_heads _"], ...]  # the keys and the values, or one array that is both
     indices: Int[Array, "batch time top_k"]  # a key slot, or -1
     scoring: Scoring
+
+    @property
+    def k(self) -> Float[Array, "batch keys key_heads dim"]:
+        return self.entries[0]
 
 
 @jax.tree_util.register_dataclass

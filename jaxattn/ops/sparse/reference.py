@@ -23,7 +23,7 @@ def sparse_attention(
 ) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"]]:
     visible = _mask(call.indices, call.k.shape[1])
     weights, lse = masked_softmax(_logits(call.q, call.k, call.scoring), visible[:, :, None])
-    return contract("bths,bshd->bthd", weights, _per_head(call.v, call.q)).astype(call.q.dtype), lse
+    return contract("bths,bshd->bthd", weights, _per_head(call.entries[-1], call.q)).astype(call.q.dtype), lse
 
 
 def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:

@@ -39,7 +39,7 @@ def sparse_attention(
     call: SparseAttentionCall,
 ) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"]]:
     attend = functools.partial(_attend, call.scoring)
-    out, lse = map_gathered(attend, _blocks(call.q), (call.k, call.v), _blocks(call.indices, fill=-1))
+    out, lse = map_gathered(attend, _blocks(call.q), call.entries, _blocks(call.indices, fill=-1))
     return from_blocks(out, call.q.shape[1]), from_blocks(lse, call.q.shape[1])
 
 
@@ -69,8 +69,8 @@ def _logits(
     return scoring(contract("...tngd,...snd->...tngs", grouped, k).reshape(*q.shape[:-1], -1))
 
 
-def _attend(scoring: Scoring, q: Array, rows: tuple[Array, Array], chosen: Chosen) -> tuple[Array, Array]:
-    k, v = rows
+def _attend(scoring: Scoring, q: Array, rows: tuple[Array, ...], chosen: Chosen) -> tuple[Array, Array]:
+    k, v = rows[0], rows[-1]
     weights, lse = masked_softmax(_logits(q[:, :, None], k, scoring)[:, :, 0], chosen[:, :, None])
     grouped = weights.reshape(*q.shape[:2], v.shape[-2], -1, weights.shape[-1]).astype(v.dtype)
     return contract("btngs,btsnd->btngd", grouped, v).reshape(*q.shape[:-1], -1).astype(q.dtype), lse

@@ -1,6 +1,7 @@
 """Attention as Pallas kernels for Hopper GPUs."""
 
 import jax
+from jaxtyping import Array, Float
 
 from jaxattn.ops import hopper
 from jaxattn.ops.attention.call import Attended, AttentionCall
@@ -8,7 +9,7 @@ from jaxattn.ops.attention.mosaic_gpu.backward import backward
 from jaxattn.ops.attention.mosaic_gpu.forward import forward
 from jaxattn.ops.attention.mosaic_gpu.pipeline import Matrix, Statistic
 from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask
-from jaxattn.ops.attention.mosaic_gpu.scores import Scoring
+from jaxattn.ops.attention.mosaic_gpu.scores import Scoring, positive_scoring
 from jaxattn.ops.attention.sinks import add_sink_logits
 from jaxattn.ops.blocks import pad_time
 
@@ -26,13 +27,19 @@ def unsupported(call: AttentionCall) -> list[str]:
 
 
 def attention(call: AttentionCall) -> Attended:
-    length, scale = call.q.shape[1], call.scale
-    q, k, v = (pad_time(x, hopper.ROW_GROUP) for x in (call.q, call.k, call.v))
-    if scale <= 0:  # the kernels find the top score before they scale it
-        q, scale = (-q, -scale) if scale else (0 * q, 1.0)
-    inputs = q, k, v, Mask.of(call.pattern, call.past)
-    out, lse = _attend(*hopper.varying_like(inputs, inputs), Scoring(scale, call.softcap))
-    return add_sink_logits(out[:, :length], lse[..., :length].swapaxes(1, 2), call.sink_logits)
+    mask = Mask.of(call.pattern, call.past)
+    return add_sink_logits(*masked_attention(call.q, call.k, call.v, mask, call.scale, call.softcap), call.sink_logits)
+
+
+def masked_attention(
+    q: Matrix, k: Matrix, v: Matrix, mask: Mask, scale: float, softcap: float | None
+) -> tuple[Matrix, Float[Array, "batch time heads"]]:
+    length = q.shape[1]
+    q, k, v = (pad_time(x, hopper.ROW_GROUP) for x in (q, k, v))
+    q, scoring = positive_scoring(q, scale, softcap)
+    inputs = q, k, v, mask
+    out, lse = _attend(*hopper.varying_like(inputs, inputs), scoring)
+    return out[:, :length], lse[..., :length].swapaxes(1, 2)
 
 
 _attend = jax.custom_vjp(forward, nondiff_argnums=(4,))

@@ -35,8 +35,8 @@ def backward(
     shared = pad_time(shared, pipeline.BLOCK_ROWS).swapaxes(1, 2) - jnp.where(lse > -jnp.inf, d_lse, 0)
     statistics = [jnp.where(lse > -jnp.inf, lse * LOG2_E, 0), shared]
     tiles = TILES[k.shape[-1], v.shape[-1]]
-    # Soft capping and sink tokens take registers, which leaves room for narrower tiles and sums.
-    crowded = scoring.softcap is not None or mask.sinks is not None
+    # Soft capping, sink tokens and bits take registers, which leaves room for narrower tiles and sums.
+    crowded = scoring.softcap is not None or mask.sinks is not None or mask.bits is not None
     widest_tile, widest_sums = (64, 256) if crowded else (128, 320)
     (dq,) = pipeline.sweep(
         functools.partial(_query_gradients, scoring),

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxattn.ops import hopper
-from jaxattn.ops.attention.mosaic_gpu.schedule import Mask, Schedule, Tiles, plan
+from jaxattn.ops.attention.mosaic_gpu.schedule import WORD, Mask, Schedule, Tiles, plan
 from jaxattn.ops.hopper import Ref
 
 Index = Int[Array, ""] | int
@@ -207,7 +207,9 @@ def _cohort(heads: int, streamed_bytes: int) -> int:
 def _masker(
     schedule: Schedule, batch: Index, block: Index, rows: pl.Slice, tile_of: Callable[[Index], Index]
 ) -> Callable[[Tile, Index], Tile]:
-    runs = [[_load_rows(x.at[batch, rows]) for x in spans] for spans in schedule.mask if spans is not None]
+    if (bits := schedule.mask.bits) is not None:
+        return lambda x, step: _mask_by_bits(x, bits.at[batch, :, rows], tile_of(step))
+    runs = [[_load_rows(x.at[batch, rows]) for x in spans] for spans in schedule.mask[:2] if spans is not None]
     whole_start, whole_stop = _bounds(schedule.whole, batch, block)
 
     def mask(x: Tile, step: Index) -> Tile:
@@ -226,6 +228,16 @@ def _masker(
         return lax.cond((whole_start <= tile) & (tile < whole_stop), lambda: x, masked)
 
     return mask
+
+
+def _mask_by_bits(x: Tile, bits: Ref, tile: Index) -> Tile:
+    words, column, strips = x.shape[1] // WORD, hopper.iota((WORKER_ROWS, 8), 1), []
+    for word in range(words):
+        own = hopper.per_row(_load_rows(bits.at[tile * words + word]), column.shape) >> column
+        for bit in range(0, WORD, 8):
+            at = word * WORD + bit
+            strips.append(jnp.where(own & (1 << bit) != 0, x[:, at : at + 8], -jnp.inf))
+    return jnp.concatenate(strips, axis=1)
 
 
 def _bounds(tiles: Tiles, batch: Index, block: Index) -> tuple[Index, Index]:

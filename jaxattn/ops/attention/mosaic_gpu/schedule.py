@@ -1,7 +1,7 @@
 """Which tiles of the score matrix a kernel visits, and which of those need masking.
 
 A kernel's rows are queries and its columns keys, or the other way round. Either way each row sees one run of columns,
-and a query may see a second: its document's sink tokens.
+and a query may see a second: its document's sink tokens. Or a bit for each pair says what is seen.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxattn.ops.attention.call import Pattern
-from jaxattn.ops.blocks import pad_time
+from jaxattn.ops.blocks import pad_time, to_blocks
 from jaxattn.ops.documents import Past
 
 
@@ -50,11 +50,28 @@ class Spans(NamedTuple):
         return Spans(lax.cummin(ending, axis=1, reverse=True), lax.cummax(starting, axis=1))
 
 
+WORD = 32
+
+
 class Mask(NamedTuple):
-    """A row sees the columns that either of these gives it."""
+    """A row sees the columns that `spans` or `sinks` give it. With `bits`, those decide, and `spans` enclose them."""
 
     spans: Spans
     sinks: Spans | None = None
+    bits: Int[Array, "batch words rows"] | None = None
+
+    @classmethod
+    def of_slots(cls, slots: Int[Array, "batch rows top_k"], columns: int) -> "Mask":
+        """Each row sees its distinct `slots`, where -1 is none."""
+        (batch, rows, _), (example, row, _) = slots.shape, jnp.indices(slots.shape, jnp.int32, sparse=True)
+        bits = jnp.zeros((batch, -(-columns // WORD), rows), jnp.int32)
+        return cls._of_bits(bits.at[example, slots // WORD, row].add(jnp.where(slots >= 0, 1 << slots % WORD, 0)))
+
+    @classmethod
+    def _of_bits(cls, bits: Int[Array, "batch words rows"]) -> "Mask":
+        starts = WORD * jnp.arange(bits.shape[1], dtype=jnp.int32)[:, None]
+        first, last = jnp.where(bits != 0, starts, starts[-1]).min(1), jnp.where(bits != 0, starts, -WORD).max(1)
+        return cls(Spans(first, last + WORD - 1), None, bits)
 
     @classmethod
     def of(cls, pattern: Pattern, past: Past) -> "Mask":
@@ -63,6 +80,11 @@ class Mask(NamedTuple):
 
     def transposed(self, columns: int) -> "Mask":
         """A sink token is seen by the rest of its document, which is one run again."""
+        if self.bits is not None:
+            place = jnp.arange(WORD, dtype=jnp.int32)
+            rows = to_blocks(self.bits.swapaxes(1, 2), WORD)  # [row words, batch, row bit, column words]
+            turned = ((rows[..., None] >> place & 1) << place[:, None, None]).sum(2)
+            return self._of_bits(turned.reshape(*turned.shape[:2], -1)[..., :columns].swapaxes(0, 1))
         spans = self.spans.transposed(columns)
         if self.sinks is None:
             return Mask(spans)
@@ -97,7 +119,10 @@ def plan(mask: Mask, block_rows: int, tile_columns: int) -> Schedule:
         stop = jnp.where(first <= last, last // tile_columns + 1, 0).max(-1)
         return Tiles(jnp.where(first <= last, first // tile_columns, stop[..., None]).min(-1), stop)
 
-    mask = Mask(padded(mask.spans), mask.sinks and padded(mask.sinks))
+    mask = mask._replace(spans=padded(mask.spans), sinks=mask.sinks and padded(mask.sinks))
+    if (bits := mask.bits) is not None:
+        beyond = [(0, 0), (0, -bits.shape[1] % (tile_columns // WORD)), (0, -bits.shape[2] % block_rows)]
+        mask = mask._replace(bits=jnp.pad(bits, beyond))
     first, last = by_block(mask.spans)
     visited, whole = touched(first, last), Tiles(-(-first.max(-1) // tile_columns), (last.min(-1) + 1) // tile_columns)
     if mask.sinks is None:

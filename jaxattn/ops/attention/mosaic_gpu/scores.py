@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxattn.ops.attention.mosaic_gpu.pipeline import Tile
+from jaxattn.ops.attention.mosaic_gpu.pipeline import Matrix, Tile
 
 LOG2_E = math.log2(math.e)
 
@@ -26,3 +26,10 @@ class Scoring(NamedTuple):
     @property
     def to_exponent(self) -> float:
         return (self.softcap or self.scale) * LOG2_E
+
+
+def positive_scoring(q: Matrix, scale: float, softcap: float | None) -> tuple[Matrix, Scoring]:
+    """Moves the scale's sign into the queries."""
+    if scale <= 0:
+        q, scale = (-q, -scale) if scale else (0 * q, 1.0)
+    return q, Scoring(scale, softcap)

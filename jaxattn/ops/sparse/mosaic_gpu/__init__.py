@@ -1,0 +1,108 @@
+"""The sparse ops as Pallas kernels for Hopper GPUs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxattn.ops import hopper
+from jaxattn.ops.attention.mosaic_gpu import masked_attention
+from jaxattn.ops.attention.mosaic_gpu.pipeline import BLOCK_ROWS
+from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask, Spans
+from jaxattn.ops.attention.mosaic_gpu.scores import positive_scoring
+from jaxattn.ops.blocks import from_blocks, to_blocks
+from jaxattn.ops.documents import Past
+from jaxattn.ops.sparse.call import IndexerLossCall, SelectionCall, SparseAttentionCall
+from jaxattn.ops.sparse.mosaic_gpu import head_sums, top_k
+from jaxattn.ops.sparse.mosaic_gpu.attention import WIDEST, WIDEST_LATENT, attend
+from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, padded
+from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen
+from jaxattn.ops.sparse.mosaic_gpu.loss import divergence, index_term
+
+# The float32 scores that a block of queries may take: enough to fill the chip at any length that fits it.
+SCORES_AT_ONCE = 2**27
+# What a gathered key costs, in masked scores of one head. Counted, not measured: `benchmarks.sparse` times it.
+GATHER_COST = 256
+
+
+def unsupported(call: SelectionCall | SparseAttentionCall | IndexerLossCall) -> list[str]:
+    widths: list[tuple[str, Array, int]] = []
+    if isinstance(call, SparseAttentionCall):
+        apart = [("keys apart from values", call.k, WIDEST), ("values", call.entries[-1], WIDEST)]
+        widths += apart if len(call.entries) > 1 else [("a latent", call.k, WIDEST_LATENT)]
+    else:
+        widths += [("indexer keys", call.indexer.k, WIDEST)]
+    if isinstance(call, IndexerLossCall):
+        alone = call.lse is None and isinstance(call.support, Past)
+        widths += [("no lse or indices with keys", call.k, WIDEST) if alone else ("keys", call.k, WIDEST_LATENT)]
+    obstacles = [f"{name} over {most} wide" for name, x, most in widths if x.shape[-1] > most]
+    dtypes = {x.dtype.name for _, x, _ in widths} - {"bfloat16", "float16"}
+    obstacles += [f"{dtype} inputs (only bfloat16 and float16)" for dtype in sorted(dtypes)]
+    if widths[0][1].shape[1] > top_k.MOST_KEYS:
+        obstacles.append(f"more than {top_k.MOST_KEYS} keys")
+    # Offsets within an example are unsigned 32-bit counts of bytes, up to four to a number.
+    sizes = [jax.eval_shape(padded, x).size if x.ndim > 2 else x.size for x in jax.tree.leaves(call)]
+    if max(sizes) >= hopper.SIZE_LIMIT // 2:
+        obstacles.append("arrays of 2**30 elements or more")
+    return obstacles
+
+
+def select_tokens(call: SelectionCall) -> Int[Array, "batch time top_k"]:
+    k = padded(call.indexer.k)[:, :, None]
+
+    def select(q: Array, w: Array, past: Past) -> Int[Array, "batch size top_k"]:
+        scores = head_sums.over_past("index_scores", index_term, q, k, w, past, top_k.CHUNK)
+        return top_k.best_slots(scores, past, call.top_k)
+
+    return _map_blocks(select, (padded(call.indexer.q), call.indexer.w), call.past, k.shape[1] + top_k.CHUNK)
+
+
+def sparse_attention(
+    call: SparseAttentionCall,
+) -> tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"]]:
+    q, entries, scoring = padded(call.q), tuple(map(padded, call.entries)), call.scoring
+    if _masking_pays(q, entries, call.indices.shape[-1]):
+        mask = Mask.of_slots(call.indices, call.k.shape[1])
+        out, lse = masked_attention(q, entries[0], entries[-1], mask, scoring.scale, scoring.softcap)
+    else:
+        q, positive = positive_scoring(q, scoring.scale, scoring.softcap)
+        inputs = q, entries, Chosen.of(call.indices)
+        out, lse = attend(*hopper.varying_like(inputs, inputs), positive)
+    return out[..., : call.entries[-1].shape[-1]], lse
+
+
+def _masking_pays(q: Array, entries: tuple[Array, ...], top_k: int) -> bool:
+    """The masked pass shares a tile of keys between a block of queries, which a decoding step doesn't have."""
+    (_, length, heads, dim), (_, keys, key_heads, value) = q.shape, entries[-1].shape
+    return (dim, value) in TILES and length >= BLOCK_ROWS and keys * heads <= GATHER_COST * top_k * key_heads
+
+
+def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
+    call = hopper.varying_like(call, call)
+    (q, scoring), k = positive_scoring(padded(call.q), call.scoring.scale, call.scoring.softcap), padded(call.k)
+    indexer = call.indexer._replace(q=padded(call.indexer.q), k=padded(call.indexer.k).astype(jnp.float32))
+    if not isinstance(call.support, Past):
+        chosen = Chosen.of(call.support)
+        lse = attend(q, (k,), chosen, scoring)[1] if call.lse is None else call.lse
+        return divergence(indexer, (q, k, lse), chosen, scoring)
+
+    def of_block(index_q: Array, w: Array, q: Array, lse: Array, past: Past) -> Float[Array, "batch size"]:
+        return divergence(indexer._replace(q=index_q, w=w), (q, k, lse), past, scoring)
+
+    if call.lse is not None:
+        lse = call.lse
+    else:
+        wide_q, wide_k = (padded(x, multiple=pl.next_power_of_2(x.shape[-1])) for x in (q, k))
+        _, lse = masked_attention(wide_q, wide_k, wide_k, Mask(Spans(*call.support)), *scoring)
+    return _map_blocks(of_block, (indexer.q, indexer.w, q, lse), call.support, k.shape[1] * k.shape[2])
+
+
+def _map_blocks(function: Callable[..., Array], arrays: PyTree, past: Past, scores_per_query: int) -> Array:
+    """`function(*arrays, past)` on as many queries at a time as may hold their scores."""
+    batch, length = past.first.shape
+    size = min(max(SCORES_AT_ONCE // (batch * scores_per_query * SIDE), 1) * SIDE, length)
+    blocks = *(to_blocks(x, size) for x in arrays), Past(to_blocks(past.first, size, 1), to_blocks(past.last, size))
+    return from_blocks(lax.map(lambda block: function(*block), blocks), length)

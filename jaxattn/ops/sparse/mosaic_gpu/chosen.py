@@ -1,0 +1,82 @@
+"""Work on the keys that one query chose. A block holds up to 64 heads of the query that share a key head."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.ops import hopper
+from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, SQUARE, load, padded, run_of_rows, strip
+from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Rows
+
+Statistic = Float[Array, "batch time key_heads padded_group"]
+
+
+class Chosen(NamedTuple):
+    slots: Int[Array, "batch time padded_top_k"]
+    steps: Int[Array, "batch time"]  # tiles of slots, up to the last that holds a token
+
+    @classmethod
+    def of(cls, indices: Int[Array, "batch time top_k"]) -> "Chosen":
+        steps = jnp.arange(indices.shape[-1], dtype=jnp.int32) // SIDE + 1
+        return cls(padded(indices, -1), jnp.where(indices >= 0, steps, 0).max(-1))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    key_heads: int
+    group: int
+
+    @classmethod
+    def of(cls, q: Float[Array, "batch time heads dim"], k: Float[Array, "batch keys key_heads _"]) -> "Heads":
+        return cls(k.shape[2], q.shape[2] // k.shape[2])
+
+    def grid(self, q: Array) -> tuple[int, ...]:
+        return *q.shape[:2], self.key_heads, pl.cdiv(self.group, SIDE)
+
+    def spread(self, x: Float[Array, "batch time heads"], fill: float = 0) -> Statistic:
+        return padded(x.reshape(*x.shape[:2], self.key_heads, -1).astype(jnp.float32), fill)
+
+    def statistic(self, q: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*self.grid(q)[:3], self.grid(q)[3] * SIDE), jnp.float32)
+
+    def collect(self, x: Statistic) -> Float[Array, "batch time heads"]:
+        return x[..., : self.group].reshape(*x.shape[:2], -1)
+
+
+class Query(NamedTuple):
+    """A block's place in `Heads.grid`."""
+
+    chosen: Chosen
+    heads: Heads
+    batch: Index
+    time: Index
+    key_head: Index
+    head_tile: Index
+
+    @property
+    def steps(self) -> Index:
+        return self.chosen.steps[self.batch, self.time]
+
+    def head_rows(self) -> Rows:
+        return run_of_rows(self.head_tile * SIDE, self.heads.group, plus=self.key_head * self.heads.group)
+
+    def key_rows(self, step: Index) -> Rows:
+        slots = load(self.own(self.chosen.slots).at[strip(step)], hopper.ROWS)
+        return jnp.where(slots >= 0, slots * self.heads.key_heads + self.key_head, -1)
+
+    def sees(self, step: Index) -> Bool[Array, "heads keys"]:
+        return self.by_key(self.chosen.slots, step) >= 0
+
+    def own(self, x: hopper.Ref) -> hopper.Ref:
+        return x.at[self.batch, self.time]
+
+    def by_key(self, x: hopper.Ref, step: Index) -> Array:
+        return hopper.per_column(load(self.own(x).at[strip(step)], hopper.COLUMNS), SQUARE)
+
+    def by_head(self, x: hopper.Ref, count: int = SIDE) -> hopper.Ref:
+        return x.at[self.batch, self.time, self.key_head, pl.ds(strip(self.head_tile).start, count)]
