@@ -72,7 +72,12 @@ class AblationConfig(NamedTuple):
 def read_ablation(config: str, overrides: Sequence[str] = ()) -> AblationConfig:
     """From an ablation's name or a YAML file, and `key=value` overrides."""
     base = presets.read_yaml(Path(config)) if presets.names_a_file(config) else presets.preset("ablation", config)
-    shared = _overridden(presets.merge({"train": {"needle": True}}, base), presets.parse_overrides(overrides))
+    of_the_arms = [override for override in overrides if override.startswith(("arms=", "arms."))]
+    others = [override for override in overrides if override not in of_the_arms]
+    shared = presets.merge({"train": {"needle": True}}, base)
+    # One at a time, since merging a list of arms with an arm's settings would lose one of the two.
+    for changes in (others, *([override] for override in of_the_arms)):
+        shared = _overridden(shared, presets.parse_overrides(changes))
     for key in shared:
         if key in _MIXING:
             raise InputError(f"{key} belongs to one arm of an ablation; did you mean 'arms.NAME.{key}'?")

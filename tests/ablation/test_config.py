@@ -32,6 +32,12 @@ def test_a_list_chooses_arms_and_a_mapping_adds_to_them():
     assert len(arms) == 7 and arms["narrow"].config.spans == [("window", 4)]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_choosing_arms_and_changing_one_both_hold(order):
+    arms = arms_of(*["arms=full,window", "arms.window.model.window=4"][::order])
+    assert list(arms) == ["full", "window"] and arms["window"].config.spans == [("window", 4)]
+
+
 def test_a_grid_multiplies_only_the_arms_that_it_changes():
     fixed = "fixed: {architecture: window, model: {window: 4}}"
     arms = arms_of(f"arms={{{fixed}}}", "grid.model.window=8,16", "grid.model.top_k=[2, 3]")
