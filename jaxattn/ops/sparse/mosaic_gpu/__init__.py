@@ -1,5 +1,6 @@
 """The sparse ops as Pallas kernels for Hopper GPUs."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -19,7 +20,7 @@ from jaxattn.ops.sparse.call import IndexerLossCall, SelectionCall, SparseAttent
 from jaxattn.ops.sparse.mosaic_gpu import head_sums, top_k
 from jaxattn.ops.sparse.mosaic_gpu.attention import WIDEST, WIDEST_LATENT, attend
 from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, padded
-from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen
+from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads
 from jaxattn.ops.sparse.mosaic_gpu.loss import divergence, index_term
 
 # The float32 scores that a block of queries may take: enough to fill the chip at any length that fits it.
@@ -45,6 +46,8 @@ def unsupported(call: SelectionCall | SparseAttentionCall | IndexerLossCall) -> 
         obstacles.append(f"more than {top_k.MOST_KEYS} keys")
     # Offsets within an example are unsigned 32-bit counts of bytes, up to four to a number.
     sizes = [jax.eval_shape(padded, x).size if x.ndim > 2 else x.size for x in jax.tree.leaves(call)]
+    if isinstance(call, IndexerLossCall) and not isinstance(call.support, Past):
+        sizes.append(math.prod(Heads.of(call.q, call.k).grid(call.q)) * call.support.shape[-1])  # the target's parts
     if max(sizes) >= hopper.SIZE_LIMIT // 2:
         obstacles.append("arrays of 2**30 elements or more")
     return obstacles

@@ -93,7 +93,7 @@ def over_chosen(
     (sums,) = launch(
         kernel,
         (q, as_table(k), heads.spread(statistic, neutral), chosen),
-        name=name,
+        name=f"chosen_{name}",
         grid=heads.grid(q),
         held=[q],
         streamed=[k],
