@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,6 +16,16 @@ def test_help_loads_no_array_library():
     code = "import sys, jaxattn.cli; jaxattn.cli.app(['--help'], standalone_mode=False); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
     assert "retrofit" in words and not {"jax", "numpy"} & set(words)
+
+
+def test_an_installer_gets_no_newer_jax_than_the_tests_do():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    allowed, pinned = (
+        next(requirement.specifier for requirement in map(Requirement, lines) if requirement.name == "jax")
+        for lines in (project["project"]["dependencies"], project["tool"]["uv"]["constraint-dependencies"])
+    )
+    (tested,) = (clause.version for clause in pinned)
+    assert "0.11.2" in allowed and tested in allowed and f"{tested}.1" not in allowed
 
 
 @pytest.mark.slow
