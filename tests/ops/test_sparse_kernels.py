@@ -122,9 +122,9 @@ def test_rows_land_where_a_swizzled_buffer_keeps_them():
     np.testing.assert_array_equal(swizzled_offset(row, byte, 384), tiled ^ ((tiled >> 7 & 7) << 4))
 
 
-def shapes(length=4096, heads=16, dim=128, index=(4, 64), dtype="bfloat16", latent=False):
-    sizes = {"index_q": index, "index_k": index[1:], "index_w": index[:1], "q": (heads, dim), "k": (1, dim)}
-    sizes |= {} if latent else {"v": (1, dim)}
+def shapes(length=4096, heads=16, dim=128, index=(4, 64), dtype="bfloat16", latent=False, key_heads=1):
+    sizes = {"index_q": index, "index_k": index[1:], "index_w": index[:1], "q": (heads, dim), "k": (key_heads, dim)}
+    sizes |= {} if latent else {"v": (key_heads, dim)}
     return {name: jax.ShapeDtypeStruct((1, length, *size), dtype) for name, size in sizes.items()}
 
 
@@ -154,6 +154,13 @@ def layer_core(arrays, top_k=64, dense=False, softcap=None):
 def test_what_the_kernels_cannot_do_is_named(sizes, named):
     with pytest.raises(ValueError, match=re.escape(named)):
         jax.eval_shape(layer_core, shapes(**sizes))
+
+
+def test_a_target_too_large_is_named_though_every_input_fits():
+    arrays = shapes(length=2**16, heads=16, key_heads=16)
+    jax.eval_shape(functools.partial(layer_core, top_k=512), arrays)
+    with pytest.raises(ValueError, match=r"indexer_loss.*arrays of 2\*\*30 elements"):
+        jax.eval_shape(functools.partial(layer_core, top_k=1024), arrays)
 
 
 def test_lowers_for_cuda():
