@@ -34,7 +34,7 @@ def test_a_sweep_chooses_each_arms_rate_then_trains_fresh_seeds(ablation, preten
     ]
     assert found == [(0.01, False, [1, 2], 6.5), (0.1, True, [1, 2], 6.5)]
     assert summary.problems(results) == ["The best rate for window is on the sweep's edge; add a higher one."]
-    assert summary.verdict(results["comparisons"][0]) == "full scores best, but is tied with window."
+    assert summary.verdict(results["comparisons"][0]) == "full and window share the best score."
 
 
 def test_an_arm_with_one_rate_stays_paired_with_those_that_sweep(tiny, tmp_path, pretender):
@@ -65,6 +65,21 @@ def test_the_table_has_intervals_gaps_and_ties(ablation):
         ["3. linear", "3.200 ± 0.248", "+0.100 ± 0.000", "2"],
     ]
     assert summary.verdict(results["comparisons"][0]) == "full is ahead of every other arm."
+
+
+@pytest.mark.parametrize(
+    "second, ties, interval, expected",
+    [
+        (0.9, [], None, "a scores best, but one seed can't tell a gap from noise."),
+        (1.0, [], None, "a and b share the best score, but one seed can't tell a gap from noise."),
+        (0.9, ["b"], 0.2, "a scores best, but is tied with b."),
+        (1.0, ["b", "c"], 0.3, "a and b share the best score, but a is tied with c."),
+    ],
+)
+def test_the_verdict_names_no_winner_among_equal_scores(second, ties, interval, expected):
+    means = {"a": 1.0, "b": second, "c": 0.8}
+    arms = [{"name": name, "mean": mean, "ties": ties, "gap_interval": interval} for name, mean in means.items()]
+    assert summary.verdict({"ranking": arms}) == expected
 
 
 def test_a_rate_that_diverges_is_no_failure_and_is_not_tried_again(ablation, pretender):
