@@ -22,13 +22,15 @@ def verdict(comparison: Entry) -> str:
     best, *rest = comparison["ranking"]
     if not rest:
         return f"{best['name']} is the only arm ranked."
-    level = [arm["name"] for arm in comparison["ranking"] if arm["mean"] == best["mean"]]
-    lead = f"{_listed(level)} share the best score" if level[1:] else f"{best['name']} scores best"
-    if tied := [name for name in best["ties"] if name not in level]:
-        return f"{lead}, but {best['name'] + ' ' if level[1:] else ''}is tied with {_listed(tied)}."
+    name = best["name"]
+    equals = [arm["name"] for arm in rest if arm["mean"] == best["mean"]]
+    lead = f"{_listed([name, *equals])} share the best score" if equals else f"{name} scores best"
+    if tied := [other for other in best["ties"] if other not in equals]:
+        subject = f"{name} is" if equals else "is"
+        return f"{lead}, but {subject} tied with {_listed(tied)}."
     if any(arm["gap_interval"] is None for arm in rest):
         return f"{lead}, but one seed can't tell a gap from noise."
-    return f"{lead}." if level[1:] else f"{best['name']} is ahead of every other arm."
+    return f"{lead}." if equals else f"{name} is ahead of every other arm."
 
 
 def score(value: float, metric: str, interval: float | None = None, sign: str = "") -> str:
