@@ -1,5 +1,8 @@
 """Cutting the time axis into blocks, and the arithmetic that blocked code shares."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
@@ -25,5 +28,20 @@ def wide(dtype: jnp.dtype) -> jnp.dtype:
 
 def contract(equation: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
     """An einsum that accumulates wide. Accelerators round float32 operands unless asked not to."""
+    if a.dtype == b.dtype == jnp.bfloat16:
+        return _contract_bfloat16(equation, a, b)
     precision = lax.Precision.HIGHEST if a.dtype.itemsize > 2 else None
     return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=wide(a.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _contract_bfloat16(equation: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+
+
+@_contract_bfloat16.defjvp
+def _with_narrow_tangents(equation: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Otherwise a float32 gradient makes both backward products float32 ones, which a GPU does at half the rate."""
+    (a, b), (da, db) = primals, tangents
+    terms = jnp.einsum(equation, da, b), jnp.einsum(equation, a, db)
+    return _contract_bfloat16(equation, a, b), jnp.add(*(term.astype(jnp.float32) for term in terms))
