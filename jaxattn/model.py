@@ -1,5 +1,6 @@
 """A decoder: an embedding, pre-norm blocks of a mixer and an MLP, and a head."""
 
+import dataclasses
 import functools
 
 import jax
@@ -17,6 +18,7 @@ from jaxattn.model_config import ModelConfig
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.checks import check_count, check_integers, check_shapes
 from jaxattn.ops.documents import positions
+from jaxattn.ops.softmax import capped
 
 # Parameters by dotted path, such as "blocks.0.mixer.q.kernel". This is what is trained and stored.
 Weights = dict[str, Array]
@@ -33,7 +35,9 @@ class MLP(nnx.Module):
         self.down = projection(size.mlp_width, size.width, size, rngs, residual=True, bias=size.mlp_bias)
 
     def __call__(self, x: Activations) -> Activations:
-        return self.down(getattr(jax.nn, self.activation)(self.gate(x)) * self.up(x))
+        # Recomputing the activation is cheaper than writing it to memory and reading it back.
+        gated = jax.checkpoint(lambda gate, up: getattr(jax.nn, self.activation)(gate) * up)
+        return self.down(gated(self.gate(x), self.up(x)))
 
 
 class Block(nnx.Module):
@@ -59,6 +63,18 @@ class Block(nnx.Module):
             added = self.mlp(self.mlp_norm(x))
             x += self.mlp_post_norm(added) if self.mlp_post_norm else added
         return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The part of a model that a loss differentiates by itself."""
+
+    matrix: Float[Array, "vocab width"]
+    softcap: float | None = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
+        return capped(contract("...d,vd->...v", hidden, self.matrix.astype(hidden.dtype)), self.softcap)
 
 
 class Model(nnx.Module):
@@ -116,10 +132,13 @@ class Model(nnx.Module):
         x = self.embedding[...].at[jnp.where(context.real, tokens, 0)].get(mode="fill", wrap_negative_indices=False)
         return x * self.size.width**0.5 if self.size.scale_embeddings else x
 
+    @property
+    def head(self) -> Head:
+        matrix = self.embedding if self.size.tie_embeddings else self.unembedding
+        return Head(matrix[...], self.size.logit_softcap)
+
     def logits(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        head, cap = self.embedding if self.size.tie_embeddings else self.unembedding, self.size.logit_softcap
-        logits = contract("...d,vd->...v", hidden, head[...].astype(hidden.dtype))
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return self.head(hidden)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache. If a longer one would be no larger, it can run on without limit."""

@@ -102,8 +102,7 @@ class Stepper:
         def differentiate(weights: Weights, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
             model = from_shards(self.model, weights) if config.shard_weights else self.model.with_weights(weights)
             shard = self._devices.time_shard(batch)
-            rows = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat, shard=shard)
-            losses = jax.tree.map(jnp.sum, rows)
+            losses = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat, shard=shard)
             return optax.tree.sum(losses), losses
 
         def accumulate(total: Weights, batch: Batch) -> tuple[Weights, Metrics]:

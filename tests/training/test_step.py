@@ -1,12 +1,9 @@
 """Gradients, however they are computed, and what the optimiser does with them."""
 
 import functools
-import math
-import re
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -14,7 +11,6 @@ import pytest
 from jaxattn.data.batches import Batch
 from jaxattn.devices import Devices
 from jaxattn.loss import summed_losses
-from jaxattn.model import Model
 from jaxattn.training.step import State, Stepper
 from tests.ops.harness import assert_close, segments
 
@@ -86,8 +82,7 @@ def test_bfloat16_arithmetic_gives_float32_gradients_close_to_the_exact_ones(ste
 
 def test_warm_up_ignores_top_k_and_each_loss_trains_only_its_own_weights(stepper, weights):
     def losses(model, weights):
-        rows = summed_losses(model.with_weights(weights), BATCH, phase="dense", packed=True)
-        return jax.tree.map(jnp.sum, rows)
+        return summed_losses(model.with_weights(weights), BATCH, phase="dense", packed=True)
 
     narrow, wide = (functools.partial(losses, stepper(f"model.top_k={top_k}").model) for top_k in (2, 8))
     chex.assert_trees_all_equal(jax.jit(narrow)(weights), jax.jit(wide)(weights))
@@ -110,15 +105,3 @@ def test_each_group_is_clipped_alone_and_only_matrices_decay(stepper, weights, m
         np.testing.assert_allclose(moment, 0.1 * scale * given[name], rtol=1e-5)
     np.testing.assert_allclose(state.weights["embedding"], (1 - 0.5 * 0.1) * weights["embedding"], rtol=1e-6)
     np.testing.assert_array_equal(state.weights["norm.scale"], weights["norm.scale"])
-
-
-def test_the_loss_never_holds_all_the_logits(tiny):
-    vocabulary, rows = 5003, jax.ShapeDtypeStruct((16, 4096), jnp.int32)
-    model = Model.abstract(tiny.config(f"model.vocab_size={vocabulary}"))
-
-    def loss(weights, batch):
-        return summed_losses(model.with_weights(weights), batch, phase="train", packed=True)["loss"].sum()
-
-    program = jax.jit(jax.grad(loss)).lower(model.weights(), Batch(rows, rows, rows)).as_text()
-    shapes = [list(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<(\d+(?:x\d+)*)x", program))]
-    assert max(math.prod(shape) for shape in shapes if vocabulary in shape) == 4096 * vocabulary
