@@ -38,6 +38,12 @@ def test_memory_is_linear_in_length_backward_pass_included(op):
     assert temporary_bytes(20480) <= 11 * temporary_bytes(2048)
 
 
+def test_selection_for_a_batch_of_single_tokens_copies_no_keys():
+    q, k, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8, 1, 2, 64), (8, 4096, 64), (8, 1, 2)))
+    select = jax.jit(lambda *index: ops.select_tokens(*index, top_k=8, q_offset=4095))
+    assert select.lower(q, k, w).compile().memory_analysis().temp_size_in_bytes < k.size  # a quarter of their bytes
+
+
 @pytest.mark.parametrize(
     "pattern, lengths, tiles",
     [

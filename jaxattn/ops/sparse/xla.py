@@ -21,14 +21,14 @@ Chosen = Bool[Array, "batch size top_k"]
 
 def select_tokens(call: SelectionCall, score: Callable[..., Array] = index_scores) -> Int[Array, "batch time top_k"]:
     length, keys = call.indexer.q.shape[1], call.indexer.k.shape[1]
-    # `lax.top_k` gives a tie to the lower index, so the keys go in backwards.
-    backwards, slots = call.indexer.k[:, ::-1], jnp.arange(keys)[::-1]
+    slots = jnp.arange(keys)
 
     def select(block: tuple[Array, Array, Past]) -> Int[Array, "batch size top_k"]:
         q, w, past = block
-        scores = score(q, backwards, w)
+        scores = score(q, call.indexer.k, w)
         scores = jnp.where(past.holds(slots), jnp.maximum(scores, jnp.finfo(scores.dtype).min), -jnp.inf)
-        best, places = lax.top_k(scores, min(call.top_k, keys))
+        # `lax.top_k` gives a tie to the lower index, so the scores go in backwards.
+        best, places = lax.top_k(scores[..., ::-1], min(call.top_k, keys))
         return jnp.where(best == -jnp.inf, -1, keys - 1 - places)
 
     indices = from_blocks(lax.map(select, _blocks((call.indexer.q, call.indexer.w, call.past))), length)
