@@ -143,6 +143,8 @@ def _by_position(arms: list[Entry], looks: Looks) -> list[Picture]:
         )
         for arm in arms
     ]
+    if all(len(each.x) < 2 for each in series):  # as when a task's answers all come at its end
+        return []
     picture = plots.lines(series, looks, "Tokens so far in the document", "Test loss (nats)", log_x="{:,.0f}".format)
     return [Picture("Loss by position; a point is the mean since the one before", picture)]
 

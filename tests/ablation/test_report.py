@@ -59,6 +59,20 @@ def test_context_is_shown_as_means_over_seeds(ablation, drawn):
     assert "320.500%1.50100%" in page.text
 
 
+@pytest.mark.parametrize(("gap", "shaded"), [(0, 2), (0.1, 1)])
+def test_every_arm_with_the_best_score_is_shaded(ablation, pretender, drawn, gap, shaded):
+    pretender.scores = lambda config: (3, 3 + gap * (config.architecture != "full"))
+    assert page_of(ablation()).tags.count(("tr", {"class": "first"})) == shaded
+
+
+def test_loss_at_a_single_position_is_not_plotted(ablation, drawn):
+    results = (comparison := ablation()).run()
+    for run in results["runs"]:
+        del run["loss_by_position"][1:]
+    captions = Page(render_report(results, comparison.comparisons)).images
+    assert "Loss against FLOPs" in captions and not any("by position" in caption for caption in captions)
+
+
 def test_it_is_one_file_that_leads_with_the_answer_and_keeps_names_as_text(ablation, tiny, tmp_path):
     folder = tmp_path / "<script>alert(1)<script> & co"
     folder.symlink_to(tiny[2].partition("=")[2])
