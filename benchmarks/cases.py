@@ -34,6 +34,10 @@ class Case:
         cuts = np.random.RandomState(0).randint(1, self.length, (self.batch, 7, 1))
         return (np.arange(self.length) >= cuts).sum(1, dtype=np.int32)
 
+    def traced_ids(self) -> Int[Array, "batch time"] | None:
+        """Hidden from XLA, which would otherwise work out the masks while it compiles, as it can't in training."""
+        return jax.lax.optimization_barrier(self.segment_ids())
+
     def inputs(self) -> list[Array]:
         """In the order of the op's arguments, with the log decay before `beta`."""
         keys, leading = iter(jax.random.split(jax.random.key(0), 8)), (self.batch, self.length)
@@ -45,14 +49,18 @@ class Case:
         if self.kind == "attention":
             return [q, k, v]
         if self.kind == "dsa":
-            return [q, k, v, normal(INDEX_HEADS, INDEX_DIM), normal(INDEX_DIM), normal(INDEX_HEADS)]
+            # One head opposes another. Otherwise the ReLUs tie a sixteenth of the scores at zero, and an
+            # implementation that breaks ties the other way would look wrong.
+            index_q = normal(INDEX_HEADS, INDEX_DIM)
+            index_q = index_q.at[:, :, 1].set(-index_q[:, :, 0])
+            return [q, k, v, index_q, normal(INDEX_DIM), normal(INDEX_HEADS) * INDEX_DIM**-0.5]
         q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
         log_decay = -0.1 * jax.random.uniform(next(keys), k.shape if self.kind == "kda" else k.shape[:3])
         return [q, k, v, log_decay] + [jax.random.uniform(next(keys), k.shape[:3])] * (self.kind != "mamba2")
 
     def run(self, backend: Any, *inputs: Array) -> Array:
         q, k, v, *rest = inputs
-        keywords: dict[str, Any] = {"segment_ids": self.segment_ids(), "backend": backend}
+        keywords: dict[str, Any] = {"segment_ids": self.traced_ids(), "backend": backend}
         if self.kind == "attention":
             return ops.attention(q, k, v, window=self.span, **keywords)
         if self.kind != "dsa":

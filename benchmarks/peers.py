@@ -1,12 +1,19 @@
 """Each peer's way to run a case. A peer that isn't installed, or can't run the case, raises."""
 
+import functools
+import importlib.util
+import logging
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
-from benchmarks.cases import Case
+from benchmarks.cases import INDEX_DIM, Case
+from jaxattn.ops.documents import past_of_queries
 
 Function = Callable[..., Any]
 
@@ -30,27 +37,37 @@ def _cudnn(case: Case) -> Function:
 
 
 def _tokamax(case: Case) -> Function:
+    if not importlib.util.find_spec("xprof"):  # its profiler: large, imported with it, and not used here
+        sys.modules["xprof.cli.tools"] = mock.Mock()
     import tokamax
+    from tokamax._src.ops.attention import api, base  # type: ignore[import-not-found, unused-ignore]
 
-    ids = case.segment_ids()
-    mask = None if ids is None else jax.device_put(ids[:, None, :, None] == ids[:, None, None])
-    return lambda q, k, v: tokamax.dot_product_attention(q, k, v, mask=mask, **_window(case), implementation="mosaic")
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns at length of each shape that it hasn't been tuned for
+    if not case.packed:
+        return functools.partial(tokamax.dot_product_attention, **_window(case), implementation="mosaic")
+
+    def run(q: Array, k: Array, v: Array) -> Array:
+        """Its public function takes documents only as a dense mask, whose empty tiles it can't skip."""
+        past = past_of_queries(case.batch, case.length, case.length, case.traced_ids(), None).latest(case.span)
+        return api.IMPLEMENTATIONS["mosaic_gpu"](q, k, v, mask=base.Mask(k_start=past.first[:, None], is_causal=True))
+
+    return run
 
 
 def _jax_linear_attention(case: Case) -> Function:
     from jla.ops import linear_attention
     from jla.ops.mosaic_gpu import attention, dsa
 
-    ids = jax.device_put(case.segment_ids())
-    if case.kind == "attention":
-        return lambda *arrays: attention.flash_attention(*arrays, sliding_window=case.span, segment_ids=ids)
-    if case.kind == "dsa":
-        return lambda *arrays: dsa.dsa_layer(*arrays, top_k=case.span, indexer_loss_coef=1.0, segment_ids=ids)
-    kind = {"gdn": "gated_deltanet", "kda": "kda", "mamba2": "simple_gla"}[case.kind]
-
-    def run(q: Any, k: Any, v: Any, *gates: Any) -> Any:
-        named = dict(zip(("g", "beta"), gates, strict=False))
-        return linear_attention(kind, q, k, v, impl="mosaic_gpu", segment_ids=ids, **named)[0]
+    def run(q: Array, k: Array, v: Array, *rest: Array) -> Array:
+        ids = case.traced_ids()
+        if case.kind == "attention":
+            return attention.flash_attention(q, k, v, sliding_window=case.span, segment_ids=ids)
+        if case.kind == "dsa":
+            index = *rest[:2], rest[2] * INDEX_DIM**0.5  # it divides the indexer's scores by this, and we don't
+            return dsa.dsa_layer(q, k, v, *index, top_k=case.span, indexer_loss_coef=1.0, segment_ids=ids)
+        kind = {"gdn": "gated_deltanet", "kda": "kda", "mamba2": "simple_gla"}[case.kind]
+        gates = dict(zip(("g", "beta"), rest, strict=False))
+        return linear_attention(kind, q, k, v, impl="mosaic_gpu", segment_ids=ids, **gates)[0]
 
     return run
 
@@ -73,7 +90,10 @@ def _flex(case: Case) -> Function:
 def _flash_linear_attention(case: Case) -> Function:
     import torch
     from fla.ops import gated_delta_rule, kda, simple_gla
+    from fla.ops.common import chunk_o
 
+    # On Hopper it refuses a backward pass that Triton 3.4 to 3.7.0 can miscompile. We check the gradients ourselves.
+    chunk_o.TRITON_ABOVE_3_7_1 = True
     op = {"gdn": gated_delta_rule.chunk_gated_delta_rule, "kda": kda.chunk_kda, "mamba2": simple_gla.chunk_simple_gla}
     if (ids := case.segment_ids()) is None:
         return lambda *arrays: op[case.kind](*arrays)[0]
