@@ -1,6 +1,7 @@
 """Times sparse attention over lengths, gathered and masked, and in decoding: `python -m benchmarks.sparse`."""
 
 import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
@@ -12,66 +13,87 @@ from jaxtyping import Array
 
 from benchmarks import timing
 from benchmarks.cases import Case
+from benchmarks.isolation import AtOnce, CompileLimit, Job, Row, RunLimit, find_chip, in_turn
 from jaxattn import ops
 from jaxattn.cli import terminal
-from jaxattn.ops.backends import compute_capability
 from jaxattn.ops.sparse import mosaic_gpu
 
 _DECODING_BATCH = 8
 
 
-def training_seconds(case: Case, backend: Any, gather_cost: int = 0) -> float:
-    """Both passes of `sparse_attention` alone. On Hopper, a cost of zero always gathers and a huge one masks."""
-    q, k, v, *index = case.inputs()
-    indices = ops.select_tokens(*index, top_k=case.span or case.length)
+def _timed(function: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]]) -> Iterator[Row]:
+    """The arguments are large, so they aren't made until its turn."""
+    make = jax.jit(make_arguments).lower().compile()
+    compiled = jax.jit(function).lower(*jax.eval_shape(make_arguments)).compile()
+    yield {}
+    arguments = make()
+    yield {"seconds": timing.seconds(lambda: compiled(*arguments))}
 
-    @jax.jit
+
+def training(case: Case, backend: Any, gather_cost: int) -> Iterator[Row]:
+    """Both passes of `sparse_attention` alone. On Hopper, a cost of zero always gathers and a huge one masks."""
+
+    def arguments() -> tuple[Array, ...]:
+        q, k, v, *index = case.inputs()
+        return q, k, v, ops.select_tokens(*index, top_k=case.span or case.length)
+
     def both(q: Array, k: Array, v: Array, indices: Array) -> Any:
         out, pull_back = jax.vjp(functools.partial(ops.sparse_attention, indices=indices, backend=backend), q, k, v)
         return out, pull_back(out)
 
-    jax.clear_caches()  # they don't know of the patch
     with mock.patch.object(mosaic_gpu, "GATHER_COST", gather_cost):
-        return timing.seconds(lambda: both(q, k, v, indices))
+        yield from _timed(both, arguments)
 
 
-def decoding_seconds(case: Case, backend: Any, sparse: bool) -> float:
+def decoding(case: Case, backend: Any, sparse: bool) -> Iterator[Row]:
     """The last token's selection and attention, or its dense attention."""
-    q, k, v, index_q, index_k, index_w = case.inputs()
-    q, index_q, index_w = (x[:, -1:] for x in (q, index_q, index_w))
 
-    @jax.jit
+    def arguments() -> tuple[Any, ...]:
+        q, k, v, index_q, index_k, index_w = case.inputs()
+        return q[:, -1:], k, v, (index_q[:, -1:], index_k, index_w[:, -1:]), jnp.int32(case.length - 1)
+
     def step(q: Array, k: Array, v: Array, index: tuple[Array, Array, Array], at: Array) -> Array:
         if not sparse:
             return ops.attention(q, k, v, q_offset=at, backend=backend)
         indices = ops.select_tokens(*index, top_k=case.span or case.length, q_offset=at, backend=backend)
         return ops.sparse_attention(q, k, v, indices, backend=backend)
 
-    at = jnp.int32(case.length - 1)
-    return timing.seconds(lambda: step(q, k, v, (index_q, index_k, index_w), at))
+    return _timed(step, arguments)
+
+
+def calls(length: int, top_k: int, on_hopper: bool) -> dict[str, Job]:
+    case = functools.partial(Case, "dsa", "dsa", length=length, key_heads=1, span=top_k)
+    ways = {"xla": ("xla", 0)}
+    if on_hopper:
+        ways |= {"mosaic_gpu, gathered": ("mosaic_gpu", 0), "mosaic_gpu, masked": ("mosaic_gpu", 2**31)}
+    jobs: dict[str, Job] = {
+        f"both passes: {name}": functools.partial(training, case(1), *how) for name, how in ways.items()
+    }
+    for backend in ["xla"] + ["mosaic_gpu"] * on_hopper:
+        for name, sparse in (("dense", False), ("sparse", True)):
+            jobs[f"decoding: {backend}, {name}"] = functools.partial(decoding, case(_DECODING_BATCH), backend, sparse)
+    return jobs
 
 
 def main(
     lengths: str = "2048,8192,32768,131072",
     top_k: Annotated[int, typer.Option(min=1)] = 2048,
     out: Path = Path("runs/benchmarks/sparse.json"),
+    jobs: AtOnce = None,
+    compile_limit: CompileLimit = 240,
+    run_limit: RunLimit = 60,
 ) -> None:
-    training, decoding = {"xla": ("xla", 0)}, ["xla"]
-    if compute_capability() == 9:
-        training |= {"mosaic_gpu, gathered": ("mosaic_gpu", 0), "mosaic_gpu, masked": ("mosaic_gpu", 2**31)}
-        decoding += ["mosaic_gpu"]
-    counts, rows = [int(length) for length in lengths.split(",")], list[dict[str, Any]]()
-    for length in counts:
-        case = functools.partial(Case, "dsa", "dsa", length=length, key_heads=1, span=top_k)
-        times = {f"both passes: {name}": training_seconds(case(1), *how) for name, how in training.items()}
-        for backend in decoding:
-            for name, sparse in (("dense", False), ("sparse", True)):
-                times[f"decoding: {backend}, {name}"] = decoding_seconds(case(_DECODING_BATCH), backend, sparse)
-        rows += [{"call": name, "length": length, "top_k": top_k, "seconds": time} for name, time in times.items()]
-        timing.save(out, rows)
-    names = dict.fromkeys(row["call"] for row in rows)
-    cells = [[name, *(f"{1e3 * row['seconds']:,.3f}" for row in rows if row["call"] == name)] for name in names]
-    terminal.show_table([f"top {top_k}, ms", *map(str, counts)], cells)
+    chip, counts, rows = find_chip(), [int(length) for length in lengths.split(",")], list[Row]()
+    plan = [(n, *call) for n in counts for call in calls(n, top_k, chip.compute_capability == 9).items()]
+    found = in_turn([job for _, _, job in plan], jobs or chip.jobs_at_once(), compile_limit, run_limit)
+    cells: dict[str, list[str]] = {}
+    for (length, name, _), row in zip(plan, found, strict=True):
+        rows.append({"call": name, "length": length, "top_k": top_k} | row)
+        timing.save(out, rows, chip.setting)
+        cells.setdefault(name, [name]).append(f"{1e3 * row['seconds']:,.3f}" if "seconds" in row else "-")
+        if "problem" in row:
+            terminal.tell(f"{name}, at {length} tokens: {row['problem']}")
+    terminal.show_table([f"top {top_k}, ms", *map(str, counts)], list(cells.values()))
 
 
 if __name__ == "__main__":

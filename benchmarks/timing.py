@@ -19,11 +19,11 @@ PEAKS = {
     "TPU v5 lite": (197e12, 819e9),
     "TPU v6 lite": (918e12, 1.64e12),
 }
-_ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 7, 0.04, 50
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _ENOUGH_SECONDS = 7, 0.04, 50, 2.0
 
 
 def seconds(call: Callable[[], Any], wait: Callable[[Any], object] = jax.block_until_ready) -> float:
-    """The median over rounds of back-to-back calls, after one that compiles."""
+    """The median over rounds of back-to-back calls, after one that compiles. A slow call gets fewer rounds."""
 
     def timed(calls: int) -> float:
         began = time.perf_counter()
@@ -33,8 +33,10 @@ def seconds(call: Callable[[], Any], wait: Callable[[Any], object] = jax.block_u
         return (time.perf_counter() - began) / calls
 
     timed(1)
-    calls = max(1, min(_MOST_CALLS, int(_ROUND_SECONDS / timed(1))))
-    return statistics.median(timed(calls) for _ in range(_ROUNDS))
+    once = timed(1)
+    calls = max(1, min(_MOST_CALLS, int(_ROUND_SECONDS / once)))
+    rounds = [timed(calls) for _ in range(min(_ROUNDS, int(_ENOUGH_SECONDS / once)))]
+    return statistics.median(rounds or [once])
 
 
 def least_seconds(flops: float, moved_bytes: float) -> float | None:
@@ -55,9 +57,9 @@ def setting() -> dict[str, str]:
     return {"device": jax.devices()[0].device_kind} | {name: found[name] for name in sorted(wanted & found.keys())}
 
 
-def save(path: Path, rows: list[dict[str, Any]]) -> None:
+def save(path: Path, rows: list[dict[str, Any]], measured_in: dict[str, str] | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(setting() | {"rows": rows}, indent=2) + "\n")
+    path.write_text(json.dumps((measured_in or setting()) | {"rows": rows}, indent=2) + "\n")
 
 
 def first_line(error: Exception) -> str:

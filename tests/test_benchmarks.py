@@ -1,33 +1,69 @@
 """That the benchmarks run and count rightly. No time is asserted."""
 
 import dataclasses
+import functools
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from benchmarks import models, ops, sparse, timing
 from benchmarks.cases import CASES, Case
+from benchmarks.isolation import Chip, in_turn
+from benchmarks.measure import measure
 from benchmarks.peers import Peer
+from jaxattn.ops.sparse.scores import index_scores
+
+TINY = Case("tiny", "attention", 1, 32, heads=2, key_heads=1, dim=8, span=4)
+(XLA,) = ops.implementations(TINY, Chip("cpu", None, {}))
 
 
-def test_a_wrong_or_missing_peer_is_named_and_not_timed(monkeypatch):
-    def missing(case):
-        raise ModuleNotFoundError("No module named 'nothing'")
+def measured(*arguments, **keywords):
+    return {name: value for found in measure(*arguments, **keywords) for name, value in found.items()}
 
-    def causal(window):
-        return lambda case: lambda *x: jax.nn.dot_product_attention(*x, is_causal=True, local_window_size=(window, 0))
 
-    peers = [Peer("right", causal(3)), Peer("one too wide", causal(4)), Peer("missing", missing)]
-    monkeypatch.setattr(ops, "peers_of", lambda case: peers)
-    monkeypatch.setattr(ops, "compute_capability", lambda: 8.0)
-    times, on_xla = iter([1, 2, 3, 8]), ops._ours()[:1]
-    monkeypatch.setattr(timing, "seconds", lambda call, wait: next(times))
-    monkeypatch.setattr(ops, "_ours", lambda: on_xla)
-    ours, right, wrong, absent = ops.measure(Case("tiny", "attention", 1, 32, heads=2, key_heads=1, dim=8, span=4))
-    assert (ours["forward_ratio"], ours["both_ratio"], right["both_ratio"]) == (3, 4, 1)
-    assert "differs" in wrong["problem"] and "both_seconds" not in wrong
-    assert absent["problem"] == "ModuleNotFoundError: No module named 'nothing'"
+def causal(window, case):
+    return functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(window - 1, 0))
+
+
+def test_a_wrong_result_is_named_and_not_timed(tmp_path, monkeypatch):
+    def no_key_gradient(case):
+        return lambda q, k, v: causal(4, case)(q, jax.lax.stop_gradient(k), v)
+
+    monkeypatch.setattr(timing, "seconds", lambda call, wait: 1.0)
+    builds = [XLA.build, functools.partial(causal, 4), functools.partial(causal, 5), no_key_gradient]
+    _, right, too_wide, half_right = (
+        measured(TINY, Peer("", build), tmp_path / "expected", is_standard=build is XLA.build) for build in builds
+    )
+    assert "both_seconds" in right and not right.keys() & {"problem", "unchecked"}
+    assert "output differs" in too_wide["problem"] and "forward_seconds" not in too_wide
+    assert "gradient for input 1 differs" in half_right["problem"]
+    assert "forward_seconds" in half_right and "both_seconds" not in half_right
+
+
+def test_nothing_is_held_against_a_standard_that_is_not_finite(tmp_path):
+    broken = Peer("", lambda case: lambda q, k, v: q * jnp.nan)
+    assert "differs by inf" in measured(TINY, broken, tmp_path / "expected", is_standard=True)["problem"]
+    row = measured(TINY, XLA, tmp_path / "expected", is_standard=False)
+    assert row["unchecked"] and "both_seconds" in row and "error" not in row
+
+
+def test_a_ratio_is_the_best_peers_time_over_this_one():
+    rows = [{"by": by, "forward_seconds": seconds} for by, seconds in (("jaxattn xla", 1), ("one", 3), ("other", 6))]
+    ops.add_ratios([*rows, {"by": "missing"}])
+    assert [row["forward_ratio"] for row in rows] == [3, 1, 0.5]
+
+
+def test_the_indexers_scores_are_not_tied_at_zero():
+    *_, index_q, index_k, index_w = Case("", "dsa", 1, 256, heads=1, key_heads=1, dim=8, span=8).inputs()
+    assert (index_scores(index_q, index_k, index_w) == 0).mean() < 1e-3
 
 
 def test_flops_count_the_pairs_that_the_mask_allows():
@@ -42,8 +78,9 @@ def test_an_architecture_overtakes_where_it_stays_ahead():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", {case.kind: case for case in CASES}.values(), ids=lambda case: case.name)
-def test_every_kind_of_case_runs(case):
-    row, *_ = ops.measure(dataclasses.replace(case, batch=1, length=64, heads=case.key_heads, dim=8))
+def test_every_kind_of_case_runs(case, tmp_path):
+    case = dataclasses.replace(case, batch=1, length=64, heads=case.key_heads, dim=8)
+    row = measured(case, XLA, tmp_path / "expected", is_standard=True)
     assert row["error"] == 0 and row["peak_bytes"] > 0 and "problem" not in row
 
 
@@ -67,3 +104,86 @@ def test_sparse_attention_is_timed_at_each_length(tmp_path):
     sparse.main("16,32", 4, tmp_path / "sparse.json")
     rows = json.loads((tmp_path / "sparse.json").read_text())["rows"]
     assert [row["length"] for row in rows if row["call"] == "both passes: xla" and row["seconds"] > 0] == [16, 32]
+
+
+def missing(case):
+    raise ModuleNotFoundError("No module named 'nothing'")
+
+
+def crashing(case):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hanging(case):
+    return lambda q, k, v: jax.pure_callback(lambda q: time.sleep(3600), q, jax.lax.stop_gradient(q))
+
+
+@pytest.mark.slow
+def test_a_hang_or_a_crash_costs_only_its_own_row(tmp_path, monkeypatch, capsys):
+    peers = [XLA, *(Peer(build.__name__, build) for build in (missing, crashing, hanging))]
+    peers.append(Peer("left out", missing))
+    monkeypatch.setattr(ops, "implementations", lambda *_: [*peers, Peer("right", functools.partial(causal, 4))])
+    monkeypatch.setattr(ops, "CASES", [TINY])
+    ops.main(out=tmp_path / "ops.json", by="^(?!left)", jobs=2, run_limit=15)
+    first, *failed, last = json.loads((tmp_path / "ops.json").read_text())["rows"]
+    assert {row["by"]: row["problem"] for row in failed} == {
+        "missing": "ModuleNotFoundError: No module named 'nothing'",
+        "crashing": f"crashed while compiling: {signal.strsignal(signal.SIGKILL)}",
+        "hanging": "stopped after 15 s of running",
+    }
+    assert last["error"] < 2e-2 and last["both_ratio"] == 1
+    assert first["both_ratio"] == last["both_seconds"] / first["both_seconds"]
+    assert "hanging: stopped after 15 s" in capsys.readouterr().out
+
+
+def meet_then_die(folder, name, other):
+    (folder / name).touch()
+    while not (folder / other).exists():
+        time.sleep(0.05)
+    yield {}
+    for event in ("begins", "ends"):
+        with (folder / "log").open("a") as log:
+            print(name, event, file=log)
+        time.sleep(0.2)
+    yield {"found": name}
+    os._exit(3)
+
+
+@pytest.mark.slow
+def test_jobs_compile_together_run_alone_and_keep_what_they_found(tmp_path):
+    jobs = [functools.partial(meet_then_die, tmp_path, *names) for names in ("ab", "ba")]
+    rows = list(in_turn(jobs, 2, 200, 60))
+    assert rows == [{"found": name, "problem": "crashed while running: status 3"} for name in "ab"]
+    assert (tmp_path / "log").read_text().splitlines() == ["a begins", "a ends", "b begins", "b ends"]
+
+
+@pytest.mark.slow
+def test_a_job_that_never_compiles_is_stopped(tmp_path):
+    job = functools.partial(meet_then_die, tmp_path, "a", "nobody")
+    assert list(in_turn([job], 1, 1, 60)) == [{"problem": "stopped after 1 s of compiling"}]
+
+
+UNRULY_TESTS = """
+import os, time, jax, pytest
+
+@pytest.mark.timeout(3600)
+def test_hangs(): time.sleep(3600)
+def test_crashes(): os._exit(3)
+def test_fails(): assert "one" == "other"
+def test_faults():
+    jax.device_put = None
+    raise RuntimeError("illegal address")
+def test_comes_after(): assert jax.device_put(1) == 1
+"""
+
+
+@pytest.mark.slow
+def test_a_hang_a_crash_or_a_fault_costs_only_its_own_test(tmp_path):
+    (tmp_path / "test_unruly.py").write_text(UNRULY_TESTS)
+    options = "-p benchmarks.chip_plugin -n 1 --dist worksteal --max-worker-restart 9 --timeout 10 -rA"
+    command = [sys.executable, "-m", "pytest", *options.split(), "--timeout-method=thread"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=250)
+    assert "4 failed, 1 passed" in run.stdout and "PASSED test_unruly.py::test_comes_after" in run.stdout
+    assert "test_unruly.py::test_fails: AssertionError" in run.stdout
+    assert "test_faults broke the device: RuntimeError: illegal address" in run.stderr
