@@ -136,6 +136,7 @@ def _scan_columns(
         return following
 
     pl.loop(0, min(STAGES, chunks))(prefetch)
-    first = plgpu.load(first_gmem.at[batch, head, columns], layout=MATRIX, optimized=False)
+    # In JAX 0.11.2 a load's type varies over `shard_map`'s axes and a product's doesn't. A carry's must not change.
+    first = 1 * plgpu.load(first_gmem.at[batch, head, columns], layout=MATRIX, optimized=False)
     last_gmem[batch, head, columns] = lax.fori_loop(0, chunks, advance, first)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
