@@ -58,7 +58,7 @@ def backward(
             held=[k, v] if "dk" in wanted else [k],
             streamed=[[q, d_out, *statistics]],
             results=[{"dk": k, "dv": v}[name] for name in wanted],
-            tile_columns=tiles.dk_dv,
+            tile_columns=min(tiles.dk_dv, widest_tile),
             rows_are_queries=False,
         )
 

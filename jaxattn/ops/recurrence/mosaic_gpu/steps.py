@@ -56,10 +56,10 @@ def _delta_backward(scale: float, chunk: Operands, d_state: Tile) -> tuple[Tile,
 
 def _linear(scale: float, chunk: Operands, state: Tile) -> tuple[Tile, Tile | None]:
     def output(reads: Ref) -> Tile:
-        _publish_reads(chunk, reads)
+        _publish_reads(scale, chunk, reads)
         from_start = gates.for_columns(chunk.table, gates.FROM_START)
-        recalled = scale_columns(matmul(narrow(state), transposed(chunk.q)), from_start)
-        return scale * matmul(transposed(chunk.given), transposed(reads), plus=recalled)
+        recalled = scale_columns(matmul(narrow(state), transposed(chunk.q)), scale * from_start)
+        return matmul(transposed(chunk.given), transposed(reads), plus=recalled)
 
     out = None if chunk.q is None else pl.run_scoped(output, buffer(*PAIRS))
     values = narrow(scale_columns(read_transposed(chunk.given), gates.for_columns(chunk.table, gates.TO_END)))
@@ -68,10 +68,10 @@ def _linear(scale: float, chunk: Operands, state: Tile) -> tuple[Tile, Tile | No
 
 def _linear_backward(scale: float, chunk: Operands, d_state: Tile) -> tuple[Tile, Tile | None]:
     def value_gradients(reads: Ref) -> Tile:
-        _publish_reads(chunk, reads)
+        _publish_reads(scale, chunk, reads)
         to_end = gates.for_columns(chunk.table, gates.TO_END)
         through_state = scale_columns(matmul(narrow(d_state), transposed(chunk.k)), to_end)
-        return through_state + scale * matmul(transposed(chunk.given), reads)
+        return matmul(transposed(chunk.given), reads, plus=through_state)
 
     dv = None if chunk.k is None else pl.run_scoped(value_gradients, buffer(*PAIRS))
     from_start = gates.for_columns(chunk.table, gates.FROM_START)
@@ -79,8 +79,8 @@ def _linear_backward(scale: float, chunk: Operands, d_state: Tile) -> tuple[Tile
     return matmul(through_q, chunk.q, plus=_decayed(chunk, d_state)), dv
 
 
-def _publish_reads(chunk: Operands, reads: Ref) -> None:
-    publish((reads, matmul(chunk.q, transposed(chunk.k)) * gates.between(chunk.table)))
+def _publish_reads(scale: float, chunk: Operands, reads: Ref) -> None:
+    publish((reads, scale * matmul(chunk.q, transposed(chunk.k)) * gates.between(chunk.table)))
 
 
 def _decayed(chunk: Operands, carry: Tile) -> Tile:
