@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxattn import ops
 from jaxattn.ops.documents import Past
 from jaxattn.ops.sparse import mosaic_gpu
-from jaxattn.ops.sparse.mosaic_gpu.indexed import swizzled_offset
+from jaxattn.ops.sparse.mosaic_gpu.indexed import byte_in_line, swizzled_offset
 from jaxattn.ops.sparse.mosaic_gpu.top_k import CHUNK, best_slots
 from tests.chips import compile_for_h100, spills
 from tests.ops.harness import assert_matches_reference, normal, running, segments
@@ -20,8 +21,9 @@ from tests.ops.harness import assert_matches_reference, normal, running, segment
 bf16 = functools.partial(normal, dtype="bfloat16")
 
 
-def test_the_best_slots_are_exact_however_close_the_scores():
-    keys, top_k, rng = 2 * CHUNK, 100, np.random.default_rng(0)
+@pytest.mark.parametrize("chunks", [2, pytest.param(5, marks=pytest.mark.slow, id="in pieces")])
+def test_the_best_slots_are_exact_however_close_the_scores(chunks):
+    keys, top_k, rng = chunks * CHUNK, 100, np.random.default_rng(0)
     rows = {
         "spread": rng.standard_normal(keys) * 10.0 ** rng.integers(-30, 30, keys),
         "the last bits apart": -1 - rng.integers(0, 3000, keys) * 2.0**-23,
@@ -31,9 +33,10 @@ def test_the_best_slots_are_exact_however_close_the_scores():
         "just enough": rng.standard_normal(keys),
         "padding": rng.standard_normal(keys),
     }
-    first, last = np.array([[5, 0, 7, 0, 0, CHUNK - 50, 9], [8000, 8191, CHUNK + 30, 8191, 8191, CHUNK + 49, 8]])
+    first = np.array([5, 0, 7, 0, 0, CHUNK - 50, 9])
+    last = np.array([keys - 192, keys - 1, CHUNK + 30, keys - 1, keys - 1, CHUNK + 49, 8])
     scores = np.stack(list(rows.values())).astype("float32")
-    scores[0, 8001:] = np.nan
+    scores[0, last[0] + 1 :] = np.nan
     with running("mosaic_gpu"):
         found = np.asarray(best_slots(jnp.asarray(scores[None]), Past(*jnp.int32([[first], [last]])), top_k))[0]
     for name, row, low, high, slots in zip(rows, scores, first, last, found, strict=True):
@@ -54,6 +57,7 @@ def scattered(keys, top_k):
     [
         (4, 2, 16, 12, {"softcap": 2.0, "scale": -0.5}),
         pytest.param(16, 1, 128, 128, {}, marks=pytest.mark.slow),
+        pytest.param(40, 2, 256, 128, {}, marks=pytest.mark.slow),
         pytest.param(70, 1, 192, 64, {}, marks=pytest.mark.slow),
         pytest.param(8, 1, 576, None, {}, marks=pytest.mark.slow, id="latent"),
     ],
@@ -65,6 +69,24 @@ def test_attention_gathers_over_many_tiles(heads, key_heads, dim, value, keyword
     inputs = {"q": bf16(0, 1, 3, heads, dim), "k": bf16(1, 1, 3000, key_heads, dim)}
     inputs |= {"v": bf16(2, 1, 3000, key_heads, value)} if value else {}
     assert_matches_reference(attend, "mosaic_gpu", inputs, **keywords)
+
+
+@pytest.mark.slow
+def test_blocks_share_out_the_keys_of_few_queries():
+    inputs = {"q": bf16(0, 1, 3, 4, 16), "k": bf16(1, 1, 3000, 2, 16), "v": bf16(2, 1, 3000, 2, 12)}
+    indices = scattered(3000, 400).at[0, 1, :200].set(-1)  # a whole piece is empty
+    assert_matches_reference(ops.sparse_attention, "mosaic_gpu", inputs, indices=indices, return_lse=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length, index_heads", [(1, 3), (3, 3), (3, 9)], ids=["one query", "narrow", "wide"])
+def test_a_long_past_is_scored_in_runs(length, index_heads):
+    inputs = indexed_inputs(length, 2300, index_heads=index_heads)
+    index, keywords = {name: x for name, x in inputs.items() if "index" in name}, {"q_offset": 2200, "window": 1300}
+    with running("mosaic_gpu"):
+        found = np.sort(ops.select_tokens(**index, top_k=40, backend="mosaic_gpu", **keywords))
+    np.testing.assert_array_equal(found, np.sort(ops.select_tokens(**index, top_k=40, backend="reference", **keywords)))
+    assert_matches_reference(ops.indexer_loss, "mosaic_gpu", inputs, lse=jnp.full((1, length, 2), 7.0), **keywords)
 
 
 @pytest.mark.parametrize("dim, value", [(16, 12), pytest.param(192, 128, marks=pytest.mark.slow)])
@@ -88,7 +110,9 @@ def indexed_inputs(length, keys, heads=2, key_heads=1, dim=16, index_heads=2):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [{"heads": 6, "key_heads": 2}, {"heads": 70, "dim": 576, "index_heads": 66}])
+@pytest.mark.parametrize(
+    "sizes", [{"heads": 6, "key_heads": 2}, {"index_heads": 20}, {"heads": 70, "dim": 576, "index_heads": 66}]
+)
 def test_the_loss_gathers_over_many_tiles(sizes):
     inputs = indexed_inputs(3, 3000, **sizes)
     assert_matches_reference(ops.indexer_loss, "mosaic_gpu", inputs, indices=scattered(3000, 150), softcap=2.0)
@@ -115,11 +139,23 @@ def test_vmap():
     assert_matches_reference(mapped, "mosaic_gpu", inputs)
 
 
-def test_rows_land_where_a_swizzled_buffer_keeps_them():
-    """Against the definition: the bytes in tiles of 8 x 128, then address bits 7-9 flipping bits 4-6."""
+@pytest.mark.parametrize("swizzle", [128, *(pytest.param(size, marks=pytest.mark.slow) for size in (32, 64))])
+def test_rows_land_where_a_swizzled_buffer_keeps_them(swizzle):
+    """Against the definition: the bytes in tiles of 8 rows, then address bits from 7 flipping those from 4."""
     row, byte = np.indices((64, 384))
-    tiled = np.arange(row.size).reshape(8, 3, 8, 128).transpose(0, 2, 1, 3).reshape(row.shape)
-    np.testing.assert_array_equal(swizzled_offset(row, byte, 384), tiled ^ ((tiled >> 7 & 7) << 4))
+    tiled = np.arange(row.size).reshape(8, -1, 8, swizzle).transpose(0, 2, 1, 3).reshape(row.shape)
+    expected = tiled ^ ((tiled >> 7 & swizzle // 16 - 1) << 4)
+    np.testing.assert_array_equal(swizzled_offset(row, byte, 384, swizzle), expected)
+
+
+@pytest.mark.slow
+def test_a_gather_copies_every_piece_and_eight_threads_at_a_time_share_no_bank():
+    row, piece = np.indices((64, 8))
+    byte = byte_in_line(row, piece)
+    np.testing.assert_array_equal(np.sort(byte), 16 * piece)
+    banks = swizzled_offset(row, byte, 256, 128) % 128
+    together = banks.reshape(32, 2, 2, 4).swapaxes(1, 2).reshape(64, 8)  # four pieces of each of two rows
+    np.testing.assert_array_equal(np.sort(together), 16 * piece)
 
 
 def shapes(length=4096, heads=16, dim=128, index=(4, 64), dtype="bfloat16", latent=False, key_heads=1):
@@ -195,9 +231,11 @@ def test_lowers_under_shard_map_with_queries_split_and_keys_shared(dense):
         ({"length": 2**17, "dim": 64, "dtype": "float16"}, {"dense": True, "softcap": 30.0}),
         ({"dim": 256, "index": (4, 256)}, {"softcap": 30.0}),
         ({"heads": 128, "dim": 576, "index": (64, 128), "latent": True}, {}),
+        ({"heads": 16, "dim": 576, "index": (2, 128), "latent": True}, {}),
+        ({"heads": 32, "dim": 576, "index": (32, 128), "latent": True}, {"softcap": 30.0}),
         ({}, {"top_k": 512}),
     ],
-    ids=["128K", "dense phase", "widest", "DeepSeek-V3.2", "short"],
+    ids=["128K", "dense phase", "widest", "DeepSeek-V3.2", "16 heads on a latent", "32 heads on a latent", "short"],
 )
 def test_compiles_for_an_h100_without_spills_in_16_gib(sizes, keywords, monkeypatch, capfd, request):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
@@ -206,3 +244,25 @@ def test_compiles_for_an_h100_without_spills_in_16_gib(sizes, keywords, monkeypa
     assert found.keys() >= ({"attention_dq"} if "short" in request.node.name else {"sparse_backward"})
     assert set(found.values()) == {0}, found
     assert compiled.memory_analysis().temp_size_in_bytes < 16 << 30
+
+
+@pytest.mark.h100
+def test_a_decoding_step_spreads_over_an_h100_without_spills(monkeypatch, capfd):
+    def step(q, k, v, **index):
+        indices = ops.select_tokens(**index, top_k=2048, q_offset=2**17 - 1, backend="mosaic_gpu")
+        return ops.sparse_attention(q, k, v, indices, backend="mosaic_gpu")
+
+    def recorded(*arguments, grid, kernel_name, **keywords):
+        grids.append((kernel_name, *grid))
+        return kernel(*arguments, grid=grid, kernel_name=kernel_name, **keywords)
+
+    grids, kernel = [], plgpu.kernel
+    monkeypatch.setattr(plgpu, "kernel", recorded)
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    arrays = {
+        name: jax.ShapeDtypeStruct((8, 2**17 if name[-1] in "kv" else 1, *x.shape[2:]), x.dtype)
+        for name, x in shapes().items()
+    }
+    compile_for_h100(lambda arrays: step(**arrays), arrays)
+    assert grids == [("chosen_index_scores", 1024), ("top_k", 64), ("top_k", 8), ("sparse_forward", 128)]
+    assert set(spills("".join(capfd.readouterr())).values()) == {0}

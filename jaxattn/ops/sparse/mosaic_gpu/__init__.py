@@ -18,7 +18,7 @@ from jaxattn.ops.blocks import from_blocks, to_blocks
 from jaxattn.ops.documents import Past
 from jaxattn.ops.sparse.call import IndexerLossCall, SelectionCall, SparseAttentionCall
 from jaxattn.ops.sparse.mosaic_gpu import head_sums, top_k
-from jaxattn.ops.sparse.mosaic_gpu.attention import WIDEST, WIDEST_LATENT, attend
+from jaxattn.ops.sparse.mosaic_gpu.attention import WIDEST, WIDEST_LATENT, attend, attend_in_pieces
 from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, padded
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads
 from jaxattn.ops.sparse.mosaic_gpu.loss import divergence, index_term
@@ -72,8 +72,8 @@ def sparse_attention(
         out, lse = masked_attention(q, entries[0], entries[-1], mask, scoring.scale, scoring.softcap)
     else:
         q, positive = positive_scoring(q, scoring.scale, scoring.softcap)
-        inputs = q, entries, Chosen.of(call.indices)
-        out, lse = attend(*hopper.varying_like(inputs, inputs), positive)
+        inputs = q, entries, call.indices
+        out, lse = attend_in_pieces(*hopper.varying_like(inputs, inputs), positive)
     return out[..., : call.entries[-1].shape[-1]], lse
 
 

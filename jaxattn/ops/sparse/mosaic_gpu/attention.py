@@ -1,4 +1,4 @@
-"""Attention over the chosen keys, which are gathered 64 at a time. The backward pass adds to their gradients in place.
+"""Attention over the chosen keys, which are gathered 64 at a time.
 
 `entries` are the keys and the values, or one latent that is both and is gathered once.
 """
@@ -10,18 +10,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Int
 
 from jaxattn.ops.attention.mosaic_gpu.scores import LOG2_E, Scoring
 from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, transposed
+from jaxattn.ops.softmax import masked_softmax
 from jaxattn.ops.sparse.mosaic_gpu import indexed
-from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, SQUARE, Block, as_table, launch, load, strip
+from jaxattn.ops.sparse.mosaic_gpu.attention_gradients import Entries, Lse, PerHead, gradients
+from jaxattn.ops.sparse.mosaic_gpu.block import (
+    MULTIPROCESSORS,
+    SIDE,
+    SQUARE,
+    Block,
+    as_table,
+    launch,
+    padded,
+    strip,
+)
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads, Query
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index
-
-PerHead = Float[Array, "batch time heads dim"]
-Lse = Float[Array, "batch time heads"]
-Entries = tuple[Float[Array, "batch keys key_heads dim"], ...]
 
 # The channels that fit in shared memory beside a query's: of keys and of values, or of a latent.
 WIDEST, WIDEST_LATENT = 256, 576
@@ -31,6 +38,21 @@ _WIDEST_SUMS = 192  # in registers
 def _parts(width: int) -> int:
     """Blocks share out wider sums, and each computes all the scores."""
     return next(parts for parts in range(1, width) if width % (parts * SIDE) == 0 and width <= parts * _WIDEST_SUMS)
+
+
+def attend_in_pieces(
+    q: PerHead, entries: Entries, indices: Int[Array, "batch time top_k"], scoring: Scoring
+) -> tuple[PerHead, Lse]:
+    """Where the queries are too few to fill the chip, as in decoding, several blocks share out each one's keys."""
+    (batch_size, length, top_k), blocks = indices.shape, math.prod(Heads.of(q, entries[0]).grid(q))
+    pieces = min(MULTIPROCESSORS // (blocks * _parts(entries[-1].shape[-1])), top_k // (2 * SIDE))
+    if pieces < 2:
+        return attend(q, entries, Chosen.of(indices), scoring)
+    chosen = Chosen.of(padded(indices, -1, pieces * SIDE).reshape(batch_size, length * pieces, -1))
+    results = attend(jnp.repeat(q, pieces, 1), entries, chosen, scoring)
+    outs, lses = (jnp.moveaxis(x.reshape(batch_size, length, pieces, *x.shape[2:]), 2, -1) for x in results)
+    shares, lse = masked_softmax(lses, lses != -jnp.inf)
+    return (outs * shares[..., None, :]).sum(-1).astype(q.dtype), lse
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -83,45 +105,9 @@ def _forward(q: PerHead, entries: Entries, chosen: Chosen, scoring: Scoring) -> 
 
 def _backward(scoring: Scoring, saved: tuple, cotangents: tuple[PerHead, Lse]) -> tuple[PerHead, Entries, None]:
     (q, entries, chosen, out, lse), (d_out, d_lse) = saved, cotangents
-    heads, parts = Heads.of(q, entries[0]), _parts(q.shape[-1])
-    # The part of a score's gradient that all of a head's scores share.
     shared = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1) - jnp.where(lse > -jnp.inf, d_lse, 0)
-    statistics = heads.spread(jnp.where(lse > -jnp.inf, lse * LOG2_E, 0)), heads.spread(shared)
-
-    def kernel(block: Block, inputs: Any, dq: Ref, *d_tables: Ref) -> None:
-        held, tables, chosen, statistics = inputs
-        query, part, width = Query(chosen, heads, *block.index[:-1]), block.index[-1], dq.shape[-1] // parts
-        columns = strip(part, width)
-        q, d_out = block.hold([query.own(x) for x in held], query.head_rows())
-        lse, shared = (load(query.by_head(x), ROWS) for x in statistics)
-        dk, dv = (d_tables[which].at[query.batch] for which in (0, -1))
-
-        def add_tile(step: Index, tiles: list[Ref], sums: Array) -> Array:
-            squashed = jnp.where(query.sees(step), scoring.squash(matmul(q, transposed(tiles[0]))), -jnp.inf)
-            weights = jnp.exp2(squashed * scoring.to_exponent - per_row(lse, SQUARE))
-            slopes = scoring.through_squash(weights, squashed) * scoring.scale
-            rows = query.key_rows(step)
-            block.add_transposed(dv, rows, weights, d_out, part, parts)
-            d_scores = (slopes * (matmul(d_out, transposed(tiles[-1])) - per_row(shared, SQUARE))).astype(q.dtype)
-            block.add_transposed(dk, rows, d_scores, q, part, parts)
-            return matmul(d_scores, tiles[0].at[:, columns], plus=sums)
-
-        tables = [table.at[query.batch] for table in tables]
-        sums = block.sweep(tables, query.key_rows, query.steps, add_tile, filled((SIDE, width), 0))
-        indexed.put_rows(query.own(dq), query.head_rows(), columns.start, sums)
-
-    tables = [as_table(x) for x in entries]
-    dq, *d_tables = launch(
-        kernel,
-        ((q, d_out), tables, chosen, statistics),
-        name="sparse_backward",
-        grid=(*heads.grid(q), parts),
-        held=[q, d_out],
-        streamed=entries,
-        results=[jax.ShapeDtypeStruct(q.shape, q.dtype)],
-        sums=tables,
-    )
-    return dq, tuple(d.reshape(x.shape).astype(x.dtype) for d, x in zip(d_tables, entries, strict=True)), None
+    statistics = jnp.where(lse > -jnp.inf, lse * LOG2_E, 0), shared
+    return *gradients(q, entries, chosen, d_out, statistics, scoring, _parts(q.shape[-1])), None
 
 
 attend.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""The frame of the sparse kernels: a warpgroup holds 64 rows of some tables while rows of others stream past them.
+"""The frame of the sparse kernels: a warpgroup holds up to 64 rows of some tables while rows of others stream past.
 
 Any rows can be asked for. A table is `[rows, channels]`, of 16-bit numbers, with a multiple of 64 channels.
 """
@@ -24,6 +24,7 @@ SIDE = 64
 SQUARE = SIDE, SIDE
 Square = Float[Array, "64 64"]
 
+MULTIPROCESSORS = 132
 _SHARED_BYTES = 224 * 1024
 
 
@@ -31,14 +32,20 @@ _SHARED_BYTES = 224 * 1024
 class Block:
     index: list[Index]
     held: list[Ref]
+    addends: list[Ref]
     stages: list[Ref]
-    square: Ref
 
     def hold(self, tables: Sequence[Ref], rows: Rows) -> list[Ref]:
         """The rows have arrived by the first step of `sweep`."""
         for table, buffer in zip(tables, self.held, strict=True):
             indexed.fetch_rows(table, rows, buffer)
         return self.held
+
+    def hold_addends(self, tables: Sequence[Ref], rows: Rows) -> list[Ref]:
+        """Second copies for `add_products`, since a sum over fewer than 64 rows needs a narrower swizzle."""
+        for table, buffer in zip(tables, self.addends, strict=True):
+            indexed.fetch_rows(table, rows, buffer, inner=buffer.shape[0])
+        return self.addends
 
     def sweep[Carry](
         self,
@@ -78,17 +85,26 @@ class Block:
         indexed.await_groups(but=0)  # without a step, the held rows are still on their way
         return result
 
-    def add_transposed(self, sums: Ref, rows: Rows, left: Square, right: Ref, part: Index = 0, parts: int = 1) -> None:
-        """Adds `left.T @ right` to those rows of `sums`, or this block's `part` of the columns."""
-        plgpu.commit_smem()  # no warp still multiplies by the last square
-        self.square[...] = left.astype(self.square.dtype)
-        plgpu.commit_smem()
 
-        @pl.loop(0, pl.cdiv(right.shape[1] // SIDE - part, parts))
-        def _(turn: Index) -> None:
-            columns = strip(turn * parts + part)
-            product = hopper.matmul(hopper.transposed(self.square), right.at[:, columns])
-            indexed.add_rows(sums, rows, columns.start, product)
+def add_products(sums: Ref, rows: Rows, left: Ref | Array, right: Ref, part: Index = 0, parts: int = 1) -> None:
+    """Adds `left @ right` to those rows of `sums`, or this block's `part` of the columns."""
+
+    @pl.loop(0, pl.cdiv(right.shape[1] // SIDE - part, parts))
+    def _(turn: Index) -> None:
+        columns = strip(turn * parts + part)
+        indexed.add_rows(sums, rows, columns.start, hopper.matmul(left, right.at[:, columns]))
+
+
+def staged(buffer: Ref, x: Float[Array, "rows columns"]) -> Ref:
+    """`x` where a matmul can read it. No warp may still be reading `buffer`, as none is at the start of a step."""
+    buffer[...] = x
+    plgpu.commit_smem()
+    return buffer
+
+
+def staged_transposed(buffer: Ref, x: Float[Array, "rows columns"]) -> Ref:
+    """The same through a buffer of `[columns, rows]`, whose swizzle then suits however few the columns are."""
+    return staged(hopper.transposed(buffer), plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED))
 
 
 def launch(
@@ -98,6 +114,7 @@ def launch(
     name: str,
     grid: Sequence[int],
     held: Sequence[Array] = (),
+    held_rows: int = SIDE,
     streamed: Sequence[Array] = (),
     results: Sequence[jax.ShapeDtypeStruct],
     sums: Sequence[Array] = (),
@@ -107,14 +124,15 @@ def launch(
 
     `held` and `streamed` only size the buffers. The sums are float32 zeros at first, with the shapes of `sums`.
     """
-    dtype = held[0].dtype if held else jnp.bfloat16
-    held_widths, streamed_widths = ([x.shape[-1] for x in tables] for tables in (held, streamed))
-    stages = 2 if 2 * SIDE * (sum(held_widths) + 2 * sum(streamed_widths) + SIDE) <= _SHARED_BYTES else 1
-    buffers = (
-        [hopper.swizzled((SIDE, width), dtype) for width in held_widths],
-        [hopper.swizzled((stages, SIDE, width), dtype) for width in streamed_widths],
-        hopper.swizzled(SQUARE, dtype),
+    addends = held if sums and held_rows < SIDE else ()
+    fixed = (
+        [hopper.swizzled((held_rows, x.shape[-1]), x.dtype) for x in held],
+        [hopper.swizzled((held_rows, x.shape[-1]), x.dtype, inner=held_rows) for x in addends],
     )
+    taken = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in (*fixed[0], *fixed[1], *scratch))
+    stage_bytes = sum(SIDE * x.shape[-1] * x.dtype.itemsize for x in streamed)
+    stages = 2 if taken + 2 * stage_bytes <= _SHARED_BYTES else 1
+    buffers = *fixed, [hopper.swizzled((stages, SIDE, x.shape[-1]), x.dtype) for x in streamed]
     copies = indexed.copies_of_sums(math.prod(grid))
 
     @jax.custom_batching.sequential_vmap
@@ -136,7 +154,7 @@ def launch(
             kernel_name=name,
             compiler_params=hopper.compiler_params(),
         )(inputs)
-        return hopper.varying_like([*outputs, *(jax.freeze(total).sum(0) for total in totals)], inputs)
+        return hopper.varying_like([*outputs, *(indexed.in_order(jax.freeze(x).sum(0)) for x in totals)], inputs)
 
     return run(hopper.varying_like(inputs, inputs))
 

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.ops import hopper
+from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, SQUARE, load, padded, run_of_rows, strip
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Rows
 
@@ -35,11 +36,16 @@ class Heads:
     def of(cls, q: Float[Array, "batch time heads dim"], k: Float[Array, "batch keys key_heads _"]) -> "Heads":
         return cls(k.shape[2], q.shape[2] // k.shape[2])
 
+    @property
+    def tile(self) -> int:
+        """The room for a block's heads in the backward pass. Under 64, they are the matmuls' columns."""
+        return min(max(pl.next_power_of_2(self.group), 16), SIDE)
+
     def grid(self, q: Array) -> tuple[int, ...]:
         return *q.shape[:2], self.key_heads, pl.cdiv(self.group, SIDE)
 
-    def spread(self, x: Float[Array, "batch time heads"], fill: float = 0) -> Statistic:
-        return padded(x.reshape(*x.shape[:2], self.key_heads, -1).astype(jnp.float32), fill)
+    def spread(self, x: Float[Array, "batch time heads"]) -> Statistic:
+        return padded(x.reshape(*x.shape[:2], self.key_heads, -1).astype(jnp.float32))
 
     def statistic(self, q: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*self.grid(q)[:3], self.grid(q)[3] * SIDE), jnp.float32)
@@ -77,6 +83,14 @@ class Query(NamedTuple):
 
     def by_key(self, x: hopper.Ref, step: Index) -> Array:
         return hopper.per_column(load(self.own(x).at[strip(step)], hopper.COLUMNS), SQUARE)
+
+    def per_head(self, x: hopper.Ref, count: int) -> Float[Array, "keys heads"]:
+        return hopper.per_column(load(self.by_head(x, count), hopper.COLUMNS), (SIDE, count))
+
+    def put_heads(self, x: hopper.Ref, channel: Index, values: Float[Array, "64 heads"]) -> None:
+        """Writes 64 channels of each head."""
+        first = self.key_head * self.heads.group
+        indexed.put_transposed(self.own(x), first + self.head_tile * SIDE, first + self.heads.group, channel, values)
 
     def by_head(self, x: hopper.Ref, count: int = SIDE) -> hopper.Ref:
         return x.at[self.batch, self.time, self.key_head, pl.ds(strip(self.head_tile).start, count)]

@@ -4,6 +4,7 @@ Each is one PTX instruction. The interpreter can't run those, so each has a twin
 References are contiguous. In `rows`, -1 stands for no row.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax._src.lib.mlir.dialects import arith, llvm, vector
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxattn.ops import hopper
 from jaxattn.ops.hopper import Ref
@@ -28,31 +29,37 @@ _PIECE_BYTES, _LINE_BYTES = 16, 128
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # JAX 0.11 doesn't ask
 
 
-def fetch_rows(table: Ref, rows: Rows, buffer: Ref) -> None:
-    """Starts to copy rows of 16-bit numbers into a `swizzled` buffer. No row gives zeros."""
+def fetch_rows(table: Ref, rows: Rows, buffer: Ref, inner: int = 64) -> None:
+    """Starts to copy rows of 16-bit numbers into a `swizzled` buffer, as many as it has. No row gives zeros."""
+    room = buffer.shape[0]
     if _interpreted():
-        buffer[...] = jnp.where(rows[:, None] >= 0, table[...][rows], 0)
+        buffer[...] = jnp.where(rows[:room, None] >= 0, table[...][rows[:room]], 0)
         return
-    row_bytes, transforms = 2 * table.shape[1], hopper.swizzling(buffer.shape, buffer.dtype)
+    row_bytes, transforms = 2 * table.shape[1], hopper.swizzling(buffer.shape, buffer.dtype, inner)
     # A thread holds two neighbouring columns, which here stand for one piece.
     shape = len(rows), 2 * _LINE_BYTES // _PIECE_BYTES
 
     @pl.loop(0, row_bytes // _LINE_BYTES, unroll=row_bytes <= 512)  # a latent's addresses would spill registers
     def _(line: Index) -> None:
-        byte, row = (hopper.iota(shape, 1) >> 1) * _PIECE_BYTES + line * _LINE_BYTES, hopper.per_row(rows, shape)
+        row, place = hopper.per_row(rows, shape), hopper.iota(shape, 0)
+        byte = byte_in_line(place, hopper.iota(shape, 1) >> 1) + line * _LINE_BYTES
         places = [
-            (buffer, swizzled_offset(hopper.iota(shape, 0), byte, row_bytes)),
+            (buffer, swizzled_offset(place, byte, row_bytes, transforms[-1].swizzle)),
             (table, jnp.maximum(row, 0) * row_bytes + byte),
         ]
-        sizes = jnp.where(row >= 0, _PIECE_BYTES, 0).astype(jnp.int32)
-        _issue("cp.async.cg.shared.global [$0], [$1], 16, $2;", places, sizes, pairs=True, transforms=transforms)
+        sizes, fits = jnp.where(row >= 0, _PIECE_BYTES, 0).astype(jnp.int32), place < room if room < len(rows) else None
+        _issue("cp.async.cg.shared.global [$0], [$1], 16, $2;", places, sizes, fits, run=2, transforms=transforms)
 
 
-def swizzled_offset(row: Any, byte: Any, row_bytes: int) -> Any:
-    """Tiles of 8 lines lie side by side, and a line's pieces are permuted by its number."""
-    line = row & 7
-    tile = (row >> 3) * (row_bytes // _LINE_BYTES) + (byte >> 7)
-    return (tile * 8 + line) * _LINE_BYTES + ((byte & (_LINE_BYTES - 1)) ^ (line * _PIECE_BYTES))
+def byte_in_line(row: Any, piece: Any) -> Any:
+    """Odd rows start with a line's second half, or the eight threads that copy to two rows would share banks."""
+    return (piece ^ ((row & 1) << 2)) * _PIECE_BYTES
+
+
+def swizzled_offset(row: Any, byte: Any, row_bytes: int, swizzle: int) -> Any:
+    """Tiles of 8 rows of `swizzle` bytes lie side by side. In a tile, a line's pieces are permuted by its number."""
+    tile, start = (row >> 3) * (row_bytes // swizzle) + (byte >> (swizzle.bit_length() - 1)), (row & 7) * swizzle
+    return tile * 8 * swizzle + start + ((byte & (swizzle - 1)) ^ ((start >> 7) * _PIECE_BYTES))
 
 
 def end_group() -> None:
@@ -67,7 +74,7 @@ def await_groups(but: int) -> None:
 
 
 def put_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows columns"]) -> None:
-    values, (places, where) = values.astype(table.dtype), _in_rows(table, rows, column, values.shape)
+    values, (places, where) = values.astype(table.dtype), _in_rows(table, rows, column + hopper.iota(values.shape, 1))
     if _interpreted():
 
         @pl.loop(0, len(rows))
@@ -78,15 +85,32 @@ def put_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows c
 
         return
     size = table.dtype.itemsize
-    _issue(f"st.global.v2.b{8 * size} [$0], {{$1, $2}};", [(table, places * size)], values, where, pairs=True)
+    ptx = f"st.global.v2.b{8 * size} [$0], {{$1, $2}};"
+    _issue(ptx, [(table, places * size)], values, where, run=2, apart=8 * size)
+
+
+def put_transposed(table: Ref, start: Index, stop: Index, column: Index, values: Float[Array, "columns rows"]) -> None:
+    """To the rows from `start` that come before `stop`."""
+    rows = hopper.iota(values.shape, 1) + start
+    if _interpreted():
+        return put_rows(table, jnp.where(rows < stop, rows, -1)[0], column, values.T)
+    put(table, rows * table.shape[1] + column + hopper.iota(values.shape, 0), values.astype(table.dtype), rows < stop)
 
 
 def add_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows columns"]) -> None:
-    """Atomically, in float32."""
-    places, where = _in_rows(table, rows, column, values.shape)
+    """Atomically, in float32. The table is to be read through `in_order`.
+
+    Of 16 columns a thread holds two pairs, 8 apart. The table keeps them side by side, so one instruction adds both.
+    """
+    own = hopper.iota(values.shape, 1)
+    places, where = _in_rows(table, rows, column + ((own & ~14) | ((own & 6) << 1) | ((own & 8) >> 2)))
     if _interpreted():
         return _update("add", table, places, values, where)
-    _issue("red.global.add.v2.f32 [$0], {$1, $2};", [(table, places * 4)], values, where, pairs=True)
+    _issue("red.global.add.v4.f32 [$0], {$1, $2, $3, $4};", [(table, places * 4)], values, where, run=4, apart=64)
+
+
+def in_order(sums: Float[Array, "*rows columns"]) -> Float[Array, "*rows columns"]:
+    return sums.reshape(-1, 4, 2, 2).swapaxes(1, 2).reshape(sums.shape)
 
 
 def copies_of_sums(blocks: int) -> int:
@@ -94,22 +118,23 @@ def copies_of_sums(blocks: int) -> int:
     return blocks if _interpreted() else 1
 
 
-def put(table: Ref, places: Integers, values: Integers, where: Where) -> None:
+def put(table: Ref, places: Integers, values: Shaped[Array, "rows columns"], where: Where) -> None:
+    size = table.dtype.itemsize
     if _interpreted():
         return _update("set", table, places, values, where)
-    _issue("st.global.b32 [$0], $1;", [(table, places * 4)], values, where)
+    _issue(f"st.global.b{8 * size} [$0], $1;", [(table, places * size)], values, where)
 
 
-def count(histogram: Ref, bins: Integers, where: Where) -> None:
-    """Atomically, in shared memory."""
+def count(histogram: Ref, bins: Integers) -> None:
+    """Atomically, in shared memory. It takes no predicate, since each would compile to a branch."""
     if _interpreted():
-        return _update("add", histogram, bins, 1, where)
-    _issue("red.shared.add.u32 [$0], 1;", [(histogram, bins * 4)], None, where)
+        return _update("add", histogram, bins, 1, bins >= 0)
+    _issue("red.shared.add.u32 [$0], 1;", [(histogram, bins * 4)], None)
 
 
-def _in_rows(table: Ref, rows: Rows, column: Index, shape: Sequence[int]) -> tuple[Integers, Where]:
-    row = hopper.per_row(rows, shape)
-    return row * table.shape[1] + column + hopper.iota(shape, 1), row >= 0
+def _in_rows(table: Ref, rows: Rows, columns: Integers) -> tuple[Integers, Where]:
+    row = hopper.per_row(rows, columns.shape)
+    return row * table.shape[1] + columns, row >= 0
 
 
 def _interpreted() -> bool:
@@ -135,11 +160,14 @@ def _issue(
     values: Array | None,
     where: Where | None = None,
     *,
-    pairs: bool = False,
+    run: int = 1,
+    apart: int | None = None,
     transforms: Sequence[Any] = (),
 ) -> None:
-    """Issues `ptx` for each element, or pair of neighbours. Its operands are an address for each reference and its
-    offsets in bytes, then the values. Only the first reference is written, and has `transforms`.
+    """Issues `ptx` for each `run` of a thread's elements in a row. Its operands are an address for each reference and
+    its offsets in bytes, then the values. Only the first reference is written, and has `transforms`.
+
+    Runs that are a fixed number of bytes `apart` share one address in registers.
     """
     refs, offsets = map(list, zip(*places, strict=True))
     ref_types = [plgpu.RefType(tuple(transforms)), *[plgpu.RefType(**_READ_ONLY)] * (len(refs) - 1)]
@@ -148,13 +176,15 @@ def _issue(
     @plgpu.inline_mgpu(arg_types=(ref_types, *layouts))
     def emit(_: Any, refs: list[Any], offsets: list[Any], values: Any, where: Any) -> None:
         starts = [utils.memref_ptr(ref) for ref in refs]
-        for register in range(offsets[0].registers.size):
-            for halves in [(0, 1)] if pairs else [(0,), (1,)]:
-                at = register, halves[0]
+        for row in (0, 1):
+            # A register holds two neighbouring columns, and the registers alternate between a thread's two rows.
+            elements = [(register, half) for register in range(row, offsets[0].registers.size, 2) for half in (0, 1)]
+            for index, own in enumerate(itertools.batched(elements, run)):
+                at, text = (own[0], ptx) if apart is None else (elements[0], ptx.replace("]", f"+{index * apart}]"))
                 operands = [_address(start, _element(x, *at)) for start, x in zip(starts, offsets, strict=True)]
-                operands += [] if values is None else [_bits(_element(values, register, half)) for half in halves]
-                predicate = None if where is None else _element(where, *at)
-                utils.inline_ptx(ptx, *operands, predicate=predicate, has_side_effects=True)
+                operands += [] if values is None else [_bits(_element(values, *element)) for element in own]
+                predicate = None if where is None else _element(where, *own[0])
+                utils.inline_ptx(text, *operands, predicate=predicate, has_side_effects=True)
 
     emit(refs, offsets, values, where)
 

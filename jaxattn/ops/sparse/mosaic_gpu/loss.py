@@ -45,8 +45,8 @@ def _loss_and_slopes(
         scores, target = head_sums.over_past(*of_indexer, support), head_sums.over_past(*of_attention, support)
         visible = support.holds(jnp.arange(scores.shape[-1]))
     else:
-        scores = head_sums.over_chosen(*of_indexer, support, neutral=0)
-        target = head_sums.over_chosen(*of_attention, support, neutral=jnp.inf)
+        scores = head_sums.over_chosen(*of_indexer, support)
+        target = head_sums.over_chosen(*of_attention, support)
         visible = support.slots >= 0
     target = jnp.where(visible, target / q.shape[2], 0)
     loss, pull_back = jax.vjp(lambda scores: divergence_from(target, scores, visible), jnp.where(visible, scores, 0))
