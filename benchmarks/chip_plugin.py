@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_logreport(report: pytest.TestReport) -> Generator[None]:
     """Says why a test failed at once, since the run may be cut off before its summary."""
     yield
-    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+    if report.failed:  # xdist discards what a worker prints, so this shows once
         crash = getattr(report.longrepr, "reprcrash", None)
         print(f"\n{report.nodeid}: {(crash.message if crash else report.longreprtext)[:300]}", flush=True)
 

@@ -113,7 +113,7 @@ def test_it_says_why_no_arm_finished(ablation):
 
 def test_a_plot_keeps_any_name_as_text():
     names = ["_hidden", "$x^{$", "窓 <b>"]
-    picture = plots.lines([plots.Series(name, [0], [1]) for name in names], plots.styles(names), "x", "y", log_x=str)
+    picture = plots.lines([plots.Series(name, [1], [1]) for name in names], plots.styles(names), "x", "y", log_x=str)
     assert set(names) < set(words(picture))
 
 
