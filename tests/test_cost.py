@@ -106,7 +106,7 @@ def command(capsys, *arguments):
     [
         ("mistral-7b", 32_768, 0.50, 4.00),
         pytest.param("gemma3-27b", 32_768, 2.91, 15.50, marks=pytest.mark.slow),
-        ("gemma3-27b", 131_072, 10.41, 62.00),
+        pytest.param("gemma3-27b", 131_072, 10.41, 62.00, marks=pytest.mark.slow),
         ("gpt-oss-20b", 131_072, 3.00, 6.00),
         pytest.param("qwen3-next-80b", 131_072, 3.07, 3.07, marks=pytest.mark.slow),
     ],

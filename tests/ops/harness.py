@@ -34,10 +34,9 @@ def running(backend):
 
 
 def case(*values, fast=False):
-    """A test's parameters. Those of kernels are slow tests unless they are chosen to be `fast`."""
-    return pytest.param(
-        *values, marks=[pytest.mark.slow] if {"mosaic_gpu", "mosaic_tpu"} & {*values} and not fast else []
-    )
+    """A test's parameters. Those of kernels, and XLA's repeats in bfloat16, are slow tests unless chosen as `fast`."""
+    is_extra = {"mosaic_gpu", "mosaic_tpu"} & {*values} or {"xla", "bfloat16"} <= {*values}
+    return pytest.param(*values, marks=[pytest.mark.slow] if is_extra and not fast else [])
 
 
 def normal(seed, *shape, dtype="float32"):

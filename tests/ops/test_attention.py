@@ -56,7 +56,11 @@ CASES = {
         length=300, heads=2, window=20, sink_tokens=2, sink_logits=True, softcap=3, segment_ids=segments([-3, 270, 27])
     ),
 }
-FAST = {"mosaic_gpu": "everything at once", "mosaic_tpu": "packed, capped, with sink logits"}
+FAST = {
+    "xla": "everything at once",
+    "mosaic_gpu": "everything at once",
+    "mosaic_tpu": "packed, capped, with sink logits",
+}
 
 
 def backends(*needs):

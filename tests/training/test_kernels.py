@@ -17,19 +17,16 @@ SMALLEST = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("architecture", "overrides"),
     [
         ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
-        pytest.param("local-global", ["model.depth=6"], marks=pytest.mark.slow),
-        pytest.param(
-            "dsa",
-            ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"],
-            marks=pytest.mark.slow,
-        ),
+        ("local-global", ["model.depth=6"]),
+        ("dsa", ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"]),
         # A head's output is nearly zero at a document's start, where a tiny epsilon lets the norm magnify rounding.
-        pytest.param("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"], marks=pytest.mark.slow),
+        ("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"]),
     ],
 )
 def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture, overrides):

@@ -46,7 +46,7 @@ class RunningMean(Mixer):
         return 1
 
 
-FAST = ("window", "gated-deltanet", "mamba2", "dsa", RunningMean.kind)
+FAST = ("window", "gated-deltanet", "dsa", RunningMean.kind)
 KINDS = [*(kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith("jaxattn.")), RunningMean.kind]
 
 
