@@ -185,5 +185,6 @@ def test_a_hang_a_crash_or_a_fault_costs_only_its_own_test(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=250)
     assert "4 failed, 1 passed" in run.stdout and "PASSED test_unruly.py::test_comes_after" in run.stdout
-    assert (run.stdout + run.stderr).count("test_unruly.py::test_fails: AssertionError") == 1
+    reason = "test_unruly.py::test_fails: AssertionError"
+    assert run.stdout.count(reason) == 1 and reason not in run.stderr
     assert "test_faults broke the device: RuntimeError: illegal address" in run.stderr
