@@ -1,15 +1,18 @@
 """What a whole step is compared with: a Llama-style model as anyone would write it in plain JAX."""
 
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PyTree
 
-from benchmarks import timing
+from benchmarks.isolation import Row
+from benchmarks.steps import time_step
 from jaxattn.layers.size import Size
 from jaxattn.ops.backends import compute_capability
+from jaxattn.training.config import RunConfig
 
 
 def _normalised(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
@@ -38,22 +41,26 @@ def _loss(size: Size, weights: PyTree, tokens: Int[Array, "batch time"]) -> Floa
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def step_seconds(size: Size, batch: int, length: int) -> float:
+def training(config: RunConfig) -> Iterator[Row]:
+    """A job for `in_turn`, at the size, batch and length of `config`."""
+    size, key = config.model, jax.random.key(0)
     assert size.vocab_size
-    inner, key = size.heads * size.head_dim, jax.random.key(0)
+    inner, embedding = size.heads * size.head_dim, (size.vocab_size, size.width)
     layer = (size.width, 3 * inner), (inner, size.width), (size.width, 2 * size.mlp_width), (size.mlp_width, size.width)
-    draw = functools.partial(jax.nn.initializers.normal(0.02), key)
-    weights = draw((size.vocab_size, size.width)), [list(map(draw, layer)) for _ in range(size.depth)]
     adamw = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-4))
-    state, tokens = (weights, adamw.init(weights)), jax.random.randint(key, (batch, length + 1), 0, size.vocab_size)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(weights: PyTree, moments: PyTree, tokens: Array) -> tuple[PyTree, PyTree]:
-        updates, moments = adamw.update(jax.grad(_loss, 1)(size, weights, tokens), moments, weights)
-        return optax.apply_updates(weights, updates), moments
+    def start() -> PyTree:
+        draw = functools.partial(jax.nn.initializers.normal(0.02), key)
+        weights = draw(embedding), [list(map(draw, layer)) for _ in range(size.depth)]
+        return weights, adamw.init(weights)
 
-    def advance() -> PyTree:
-        nonlocal state
-        return (state := step(*state, tokens))
+    def step(state: PyTree, tokens: Int[Array, "batch time"]) -> tuple[PyTree, Float[Array, ""]]:
+        weights, moments = state
+        loss, gradients = jax.value_and_grad(_loss, 1)(size, weights, tokens)
+        updates, moments = adamw.update(gradients, moments, weights)
+        return (optax.apply_updates(weights, updates), moments), loss
 
-    return timing.seconds(advance)
+    tokens = jax.random.randint(key, (config.train.batch, config.train.length + 1), 0, size.vocab_size)
+    compiled = jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), tokens).compile()
+    yield {}
+    yield from time_step(compiled, start(), tokens)

@@ -13,21 +13,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import typer
 
 from benchmarks import timing
 from jaxattn.ops.backends import compute_capability
 
 Row = dict[str, Any]
 Job = Callable[[], Iterator[Row]]
-AtOnce = Annotated[
-    int | None, typer.Option(min=1, help="How many compile side by side.", show_default="a core each, up to 16")
-]
-CompileLimit = Annotated[float, typer.Option(min=1, help="The seconds that one may take to compile.")]
-RunLimit = Annotated[float, typer.Option(min=1, help="The seconds that one may take to check or to time a pass.")]
 
 _MOST_AT_ONCE = 16  # each holds its inputs and a context in the GPU's memory
 _processes = multiprocessing.get_context("spawn")  # JAX doesn't survive a fork

@@ -11,8 +11,9 @@ import typer
 
 from benchmarks import timing
 from benchmarks.cases import CASES, Case
-from benchmarks.isolation import AtOnce, Chip, CompileLimit, Row, RunLimit, find_chip, in_turn
+from benchmarks.isolation import Chip, Row, find_chip, in_turn
 from benchmarks.measure import measure
+from benchmarks.options import AtOnce, CompileLimit, RunLimit
 from benchmarks.peers import Function, Peer, peers_of
 from jaxattn.cli import terminal
 from jaxattn.units import binary_bytes

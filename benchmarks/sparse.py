@@ -13,12 +13,12 @@ from jaxtyping import Array
 
 from benchmarks import timing
 from benchmarks.cases import Case
-from benchmarks.isolation import AtOnce, CompileLimit, Job, Row, RunLimit, find_chip, in_turn
+from benchmarks.isolation import Job, Row, find_chip, in_turn
+from benchmarks.options import AtOnce, CompileLimit, RunLimit, lengths_in
+from benchmarks.steps import DECODING_BATCH
 from jaxattn import ops
 from jaxattn.cli import terminal
 from jaxattn.ops.sparse import mosaic_gpu
-
-_DECODING_BATCH = 8
 
 
 def _timed(function: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]]) -> Iterator[Row]:
@@ -71,7 +71,7 @@ def calls(length: int, top_k: int, on_hopper: bool) -> dict[str, Job]:
     }
     for backend in ["xla"] + ["mosaic_gpu"] * on_hopper:
         for name, sparse in (("dense", False), ("sparse", True)):
-            jobs[f"decoding: {backend}, {name}"] = functools.partial(decoding, case(_DECODING_BATCH), backend, sparse)
+            jobs[f"decoding: {backend}, {name}"] = functools.partial(decoding, case(DECODING_BATCH), backend, sparse)
     return jobs
 
 
@@ -83,7 +83,7 @@ def main(
     compile_limit: CompileLimit = 240,
     run_limit: RunLimit = 60,
 ) -> None:
-    chip, counts, rows = find_chip(), [int(length) for length in lengths.split(",")], list[Row]()
+    counts, chip, rows = lengths_in(lengths), find_chip(), list[Row]()
     plan = [(n, *call) for n in counts for call in calls(n, top_k, chip.compute_capability == 9).items()]
     found = in_turn([job for _, _, job in plan], jobs or chip.jobs_at_once(), compile_limit, run_limit)
     cells: dict[str, list[str]] = {}

@@ -57,9 +57,9 @@ def setting() -> dict[str, str]:
     return {"device": jax.devices()[0].device_kind} | {name: found[name] for name in sorted(wanted & found.keys())}
 
 
-def save(path: Path, rows: list[dict[str, Any]], measured_in: dict[str, str] | None = None) -> None:
+def save(path: Path, rows: list[dict[str, Any]], measured_in: dict[str, str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps((measured_in or setting()) | {"rows": rows}, indent=2) + "\n")
+    path.write_text(json.dumps(measured_in | {"rows": rows}, indent=2) + "\n")
 
 
 def first_line(error: Exception) -> str:

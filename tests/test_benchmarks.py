@@ -13,8 +13,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+import typer
 
-from benchmarks import models, ops, sparse, timing
+from benchmarks import models, ops, sparse, steps, timing
 from benchmarks.cases import CASES, Case
 from benchmarks.isolation import Chip, in_turn
 from benchmarks.measure import measure
@@ -74,6 +75,38 @@ def test_an_architecture_overtakes_where_it_stays_ahead():
     full = {1: 1.0, 2: 2.0, 4: 4.0, 8: 8.0}
     assert models.overtakes_at({1: 0.5, 2: 3.0, 4: 3.0, 8: 3.0}, full) == 4
     assert models.overtakes_at(full, full) is None
+
+
+def test_a_length_that_was_not_timed_is_no_win():
+    assert models.overtakes_at({1: 2.0, 2: 3.0}, {1: 1.0}) is None
+    assert models.overtakes_at({1: 0.5}, {1: 1.0, 2: 2.0}) is None
+    assert models.overtakes_at({1: 0.5}, {}) is None
+
+
+def test_a_training_step_is_shown_beside_the_baselines(capsys):
+    models.show("Step", {"plain JAX": {1: 0.003}, "full": {1: 0.002, 2: 0.004}}, [1, 2])
+    assert capsys.readouterr().out.split()[-5:] == ["full", "2.00", "(1.50)", "4.00", "-"]
+
+
+def test_a_step_whose_results_are_not_finite_is_not_timed():
+    step = jax.jit(lambda state: (state, {"loss": jnp.log(state)})).lower(1.0).compile()
+    assert list(steps.time_step(step, -1.0))[-1] == {"problem": "its results are not finite"}
+    assert list(steps.time_step(step, 1.0))[-1].keys() == {"seconds"}
+
+
+@pytest.mark.parametrize(
+    ("main", "arguments", "message"),
+    [
+        (models.main, {"architectures": "windo"}, "window"),
+        (models.main, {"overrides": ["model.backnd=xla"]}, "model.backend"),
+        (models.main, {"lengths": "2K"}, "counts of tokens"),
+        (sparse.main, {"lengths": "16,0"}, "counts of tokens"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_anything_runs(main, arguments, message, tmp_path):
+    with pytest.raises(typer.BadParameter, match=message):
+        main(**arguments, out=tmp_path / "rows.json")
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.slow

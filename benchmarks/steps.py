@@ -1,0 +1,70 @@
+"""A model's training step and its decoding step, as jobs for `in_turn`.
+
+Both compile from shapes alone, since many compile side by side and one model's arrays can fill the chip.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, PyTree
+
+from benchmarks import timing
+from benchmarks.isolation import Row
+from jaxattn.cache import Cache
+from jaxattn.data.batches import Batch
+from jaxattn.devices import Devices
+from jaxattn.model import Logits, Model, Weights
+from jaxattn.training.config import RunConfig
+from jaxattn.training.step import Stepper
+
+DECODING_BATCH = 8
+
+
+def time_step(step: jax.stages.Compiled, state: PyTree, *fixed: Any) -> Iterator[Row]:
+    """`step` maps `(state, *fixed)` to the next state, in the same memory, and to results that must be finite."""
+
+    def advance() -> PyTree:
+        nonlocal state
+        state, results = step(state, *fixed)
+        return state, results
+
+    yield {"peak_bytes": timing.peak_bytes(step)}
+    if all(np.isfinite(result).all() for result in jax.tree.leaves(advance()[1])):
+        yield {"seconds": timing.seconds(advance)}
+    else:
+        yield {"problem": "its results are not finite"}
+
+
+def training(config: RunConfig) -> Iterator[Row]:
+    devices = Devices(jax.devices()[:1])
+    stepper, shape = Stepper(config, devices), (config.train.batch, config.train.length)
+    step = stepper.compiled("train")
+    yield {}
+    inputs, targets = np.random.RandomState(0).randint(config.model.vocab_size or 0, size=(2, *shape), dtype=np.int32)
+    batch = devices.shard(Batch(inputs, targets, np.zeros(shape, np.int32)), stepper.rows)
+    yield from time_step(step, stepper.start(0), batch, np.float32(1e-4))
+
+
+def decoding(config: RunConfig) -> Iterator[Row]:
+    """Of the token that fills the cache. Its entries are random, so that an indexer's choice is scattered."""
+    portable, length = config.on_any_device(), config.train.length
+    model = Model.abstract(portable)
+
+    def filled() -> Cache:
+        cache = model.init_cache(DECODING_BATCH, length)
+        layers = jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), x.shape, x.dtype), cache.layers)
+        return dataclasses.replace(cache, lengths=cache.lengths + length - 1, layers=layers)
+
+    def extend(cache: Cache, weights: Weights, tokens: Array) -> tuple[Cache, Logits]:
+        logits, extended = model.with_weights(weights).extend(tokens, cache, last_only=True)
+        return dataclasses.replace(extended, lengths=cache.lengths), logits
+
+    tokens, fill = jnp.zeros((DECODING_BATCH, 1), jnp.int32), jax.jit(filled).lower().compile()
+    step = jax.jit(extend, donate_argnums=0).lower(fill.out_info, model.weights(), tokens).compile()
+    yield {}
+    yield from time_step(step, fill(), Model(portable, rngs=nnx.Rngs(0)).weights(), tokens)
