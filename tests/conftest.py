@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -8,6 +9,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # otherwise libtpu, if it is installed, 
 jax.config.update("jax_num_cpu_devices", 2)
 # An interpreted kernel's warpgroups wait for each other inside XLA's thread pool, and deadlock if that is too small.
 os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 8)))
+# uv installs no bytecode, so where none may be written, each process that a test starts compiles its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+gc.set_threshold(50_000)  # tracing makes many objects that JAX's caches keep, and a collection visits them all
 
 
 @pytest.hookimpl(tryfirst=True)

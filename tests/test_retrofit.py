@@ -56,7 +56,8 @@ def test_a_published_model_learns_to_choose_and_is_otherwise_itself(family, text
     original, text_before = evaluated(capsys, model, *scoring), command(capsys, "generate", model, *prompt)
     weights = jaxattn.load(model).weights()
     model.rename(tmp_path / "gone")
-    chex.assert_trees_all_equal({name: jaxattn.load(out).weights()[name] for name in weights}, weights)
+    kept = jaxattn.load(out).weights()
+    chex.assert_trees_all_equal({name: kept[name] for name in weights}, weights)
     assert command(capsys, "generate", out, *prompt) == text_before
     whole, sparse = (evaluated(capsys, out, *scoring, "--share", *budget) for budget in (["--top-k", 24], []))
     assert (whole["loss"], whole["attention_share"]) == pytest.approx((original["loss"], 1), rel=1e-5)

@@ -33,10 +33,10 @@ def running(backend):
         yield
 
 
-def case(*values, fast=False):
+def case(*values, fast=False, slow=False):
     """A test's parameters. Those of kernels, and XLA's repeats in bfloat16, are slow tests unless chosen as `fast`."""
     is_extra = {"mosaic_gpu", "mosaic_tpu"} & {*values} or {"xla", "bfloat16"} <= {*values}
-    return pytest.param(*values, marks=[pytest.mark.slow] if is_extra and not fast else [])
+    return pytest.param(*values, marks=[pytest.mark.slow] if slow or (is_extra and not fast) else [])
 
 
 def normal(seed, *shape, dtype="float32"):

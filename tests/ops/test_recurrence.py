@@ -27,12 +27,12 @@ BACKENDS = [
 ]
 BOTH = [(op, *row) for op in ("linear_attention", "delta_rule") for row in BACKENDS]
 backends = pytest.mark.parametrize("backend, dtype", [case(*row) for row in BACKENDS])
-all_backends = pytest.mark.parametrize("op, backend, dtype", [case(*row) for row in BOTH])
+all_backends = pytest.mark.parametrize("op, backend, dtype", [case(*row, slow="reference" in row) for row in BOTH])
 # With the delta rule's decay per channel, which has kernels of its own.
 all_decays = pytest.mark.parametrize(
     "op, backend, dtype, decay",
-    [case(*row, "head") for row in BOTH]
-    + [case("delta_rule", *row, "channel") for row in BACKENDS if row != ("xla", "bfloat16")],
+    [case(*row, "head", slow="reference" in row) for row in BOTH]
+    + [case("delta_rule", *row, "channel", slow="reference" in row) for row in BACKENDS if row != ("xla", "bfloat16")],
 )
 
 CASES = {
@@ -49,6 +49,13 @@ CASES = {
         length=37, heads=4, key=16, value=1, decay="channel", segment_ids=segments([-2, 20, 1, 11, -3])
     ),
     "a normaliser among the values": dict(length=70, key=24, value=65),
+}
+# Sizes that take another path only through the kernels.
+KERNEL_SIZES = "65 tokens, heads of 128", "192 tokens, wider values", "decay per channel, heads of 128"
+FAST = {
+    "xla": ["decay per channel"],
+    "mosaic_gpu": ["packed", "decay per channel"],
+    "mosaic_tpu": ["decay per channel"],
 }
 
 
@@ -85,7 +92,7 @@ def one_key(length, dtype, v, **per_token):
 @pytest.mark.parametrize(
     "op, backend, dtype, name",
     [
-        case(*row, name, fast=name in ("packed", "decay per channel"))
+        case(*row, name, fast=name in FAST[row[1]], slow=name in KERNEL_SIZES)
         for name in CASES
         for row in BOTH
         if row[1] != "reference"
@@ -139,7 +146,7 @@ def test_vmap(op, backend, dtype, interpreted_under_vmap):
     assert_matches_reference(mapped, backend, inputs)
 
 
-@pytest.mark.parametrize("log_decay", [-20, -1000])
+@pytest.mark.parametrize("log_decay", [-20, case(-1000, slow=True)])
 @pytest.mark.parametrize("per_channel", [False, True])
 @backends
 def test_strong_decay(backend, dtype, per_channel, log_decay):

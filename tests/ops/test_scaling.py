@@ -10,7 +10,7 @@ from jaxattn import ops
 from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.attention.xla import _Plan
 from jaxattn.ops.documents import past_of_queries
-from tests.ops.harness import assert_close, normal, segments
+from tests.ops.harness import assert_close, case, normal, segments
 
 
 def sparse(x, ids):
@@ -61,7 +61,7 @@ def test_attention_visits_only_the_tiles_that_it_needs(pattern, lengths, tiles):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize("op", LOSSES)
+@pytest.mark.parametrize("op", [case(op, slow=op in ("linear", "dense KL")) for op in LOSSES])
 def test_a_sharded_batch(op):
     x, ids = 0.2 * normal(0, 2, 40, 2, 16), segments([13, 27], [-4, 36])
     gradient = jax.jit(jax.grad(LOSSES[op]))

@@ -1,7 +1,5 @@
 """The sparse ops against the reference, and against answers known by hand."""
 
-import itertools
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,6 +11,7 @@ from tests.ops.harness import (
     TOLERANCE,
     assert_close,
     assert_matches_reference,
+    case,
     normal,
     running,
     segments,
@@ -40,17 +39,21 @@ def arguments(dtype, length, keys=None, **keywords):
     return index, qk, normal(5, 2, keys, 2, 12, dtype=dtype), keywords
 
 
-def hopper(*cases):
-    return [pytest.param("mosaic_gpu", name, "bfloat16", marks=pytest.mark.slow) for name in cases]
+def every_case(backend, dtypes=TOLERANCE):
+    return [case(backend, name, dtype, fast=name == "packed") for name in CASES for dtype in dtypes]
+
+
+def on_hopper(*names):
+    return [case("mosaic_gpu", name, "bfloat16") for name in names]
 
 
 @pytest.mark.parametrize(
-    "backend, case, dtype", [*itertools.product(["xla", "mosaic_tpu"], CASES, TOLERANCE), *hopper("few", "offset")]
+    "backend, name, dtype", [*every_case("xla"), *every_case("mosaic_tpu"), *on_hopper("few", "offset")]
 )
-def test_selection_matches_the_reference(backend, case, dtype):
-    index, _, _, keywords = arguments(dtype, **CASES[case])
+def test_selection_matches_the_reference(backend, name, dtype):
+    index, _, _, keywords = arguments(dtype, **CASES[name])
     # Small whole numbers sum exactly in any order, and tie often, at zeros of both signs too.
-    index = {name: jnp.round(3 * x if name == "index_w" else x) for name, x in index.items()}
+    index = {key: jnp.round(3 * x if key == "index_w" else x) for key, x in index.items()}
     with running(backend):
         found = ops.select_tokens(**index, top_k=9, **keywords, backend=backend).block_until_ready()
     expected = ops.select_tokens(**index, top_k=9, **keywords, backend="reference")
@@ -58,9 +61,9 @@ def test_selection_matches_the_reference(backend, case, dtype):
     np.testing.assert_array_equal(np.sort(found), np.sort(expected))
 
 
-@pytest.mark.parametrize("backend, case, dtype", [*itertools.product(["xla"], CASES, TOLERANCE), *hopper("few")])
-def test_attention_matches_the_reference(backend, case, dtype):
-    index, qk, v, keywords = arguments(dtype, **CASES[case])
+@pytest.mark.parametrize("backend, name, dtype", [*every_case("xla"), *on_hopper("few")])
+def test_attention_matches_the_reference(backend, name, dtype):
+    index, qk, v, keywords = arguments(dtype, **CASES[name])
     indices = ops.select_tokens(**index, top_k=9, **keywords)
     result = assert_matches_reference(ops.sparse_attention, backend, qk | {"v": v}, indices=indices, return_lse=True)
     chex.assert_tree_all_finite(result["gradients"])
@@ -69,15 +72,15 @@ def test_attention_matches_the_reference(backend, case, dtype):
 
 @pytest.mark.parametrize("selected", [False, True])
 @pytest.mark.parametrize(
-    "backend, case, dtype",
-    [*itertools.product(["xla"], CASES, ["float32"]), ("xla", "packed", "bfloat16"), *hopper("few", "offset")],
+    "backend, name, dtype",
+    [*every_case("xla", ["float32"]), ("xla", "packed", "bfloat16"), *on_hopper("few", "offset")],
 )
-def test_loss_matches_the_reference_and_trains_the_indexer_alone(backend, case, dtype, selected):
-    index, qk, _, keywords = arguments(dtype, **CASES[case])
+def test_loss_matches_the_reference_and_trains_the_indexer_alone(backend, name, dtype, selected):
+    index, qk, _, keywords = arguments(dtype, **CASES[name])
     indices = ops.select_tokens(**index, top_k=9, **keywords) if selected else None
     result = assert_matches_reference(ops.indexer_loss, backend, index | qk, indices=indices, **keywords)
     chex.assert_tree_all_finite(result)
-    assert {name for name, gradient in result["gradients"].items() if gradient.any()} == index.keys()
+    assert {key for key, gradient in result["gradients"].items() if gradient.any()} == index.keys()
 
 
 @backends

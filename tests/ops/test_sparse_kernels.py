@@ -89,7 +89,8 @@ def test_a_long_past_is_scored_in_runs(length, index_heads):
     assert_matches_reference(ops.indexer_loss, "mosaic_gpu", inputs, lse=jnp.full((1, length, 2), 7.0), **keywords)
 
 
-@pytest.mark.parametrize("dim, value", [(16, 12), pytest.param(192, 128, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dim, value", [(16, 12), (192, 128)])
 def test_a_short_sequence_takes_a_masked_pass(dim, value):
     index = {name: x for name, x in indexed_inputs(150, 301).items() if name.startswith("index")}
     indices = ops.select_tokens(**index, top_k=9, q_offset=151, segment_ids=segments([160, 130, -11]))
