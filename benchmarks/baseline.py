@@ -56,9 +56,10 @@ def training(config: RunConfig) -> Iterator[Row]:
 
     def step(state: PyTree, tokens: Int[Array, "batch time"]) -> tuple[PyTree, Float[Array, ""]]:
         weights, moments = state
-        loss, gradients = jax.value_and_grad(_loss, 1)(size, weights, tokens)
+        gradients = jax.grad(_loss, 1)(size, weights, tokens)
         updates, moments = adamw.update(gradients, moments, weights)
-        return (optax.apply_updates(weights, updates), moments), loss
+        # The clipping needs this norm anyway, so checking it costs the baseline no extra work.
+        return (optax.apply_updates(weights, updates), moments), optax.tree.norm(gradients)
 
     tokens = jax.random.randint(key, (config.train.batch, config.train.length + 1), 0, size.vocab_size)
     compiled = jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), tokens).compile()
