@@ -13,6 +13,7 @@ from jaxattn import ops
 from jaxattn.ops.documents import positions
 
 INDEX_HEADS, INDEX_DIM = 4, 64
+DECODING_BATCH = 8
 
 
 @dataclasses.dataclass(frozen=True)

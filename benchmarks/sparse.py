@@ -12,10 +12,9 @@ import typer
 from jaxtyping import Array
 
 from benchmarks import timing
-from benchmarks.cases import Case
+from benchmarks.cases import DECODING_BATCH, Case
 from benchmarks.isolation import Job, Row, find_chip, in_turn
 from benchmarks.options import AtOnce, CompileLimit, RunLimit, lengths_in
-from benchmarks.steps import DECODING_BATCH
 from jaxattn import ops
 from jaxattn.cli import terminal
 from jaxattn.ops.sparse import mosaic_gpu

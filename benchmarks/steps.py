@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, PyTree
 
 from benchmarks import timing
+from benchmarks.cases import DECODING_BATCH
 from benchmarks.isolation import Row
 from jaxattn.cache import Cache
 from jaxattn.data.batches import Batch
@@ -21,8 +22,6 @@ from jaxattn.devices import Devices
 from jaxattn.model import Logits, Model, Weights
 from jaxattn.training.config import RunConfig
 from jaxattn.training.step import Stepper
-
-DECODING_BATCH = 8
 
 
 def time_step(step: jax.stages.Compiled, state: PyTree, *fixed: Any) -> Iterator[Row]:

@@ -80,8 +80,8 @@ def test_a_checkpoint_scores_the_end_of_its_first_rows(bos, tmp_path, capsys):
     data.write_text(json.dumps({"body": TEXT}))
     options = "--length", 16, "--sequences", 3, "--score-from", 8, "data.text_field=body"
     result = evaluated(capsys, model, "--data", data, *options)
-    rows = np.reshape(letters(TEXT[:48]), (3, 16))
-    expected = np.mean([losses(jaxattn.load(model), [1] * bos + list(row), 16)[-8:] for row in rows])
+    loaded, rows = jaxattn.load(model), np.reshape(letters(TEXT[:48]), (3, 16))
+    expected = np.mean([losses(loaded, [1] * bos + list(row), 16)[-8:] for row in rows])
     assert (result["tokens"], result["bytes"], result["loss"]) == (24, 24, pytest.approx(expected, rel=1e-5))
 
 
