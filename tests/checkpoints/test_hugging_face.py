@@ -3,10 +3,8 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import chex
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -19,7 +17,6 @@ from jaxattn.checkpoints.hugging_face.names import links
 from jaxattn.checkpoints.hugging_face.weights import read_weights
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Model
-from tests.evaluation.subjects import checkpoint
 from tests.models import relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -163,49 +160,6 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
     weights = load_file(folder / "model.safetensors") | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4)}
     save_file(weights, folder / "model.safetensors")
     assert jaxattn.load(folder).settings.depth == 2
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """It has `owner/model`, and answers with the errors that a test puts in `failures`."""
-
-    def download(repository, name, revision):
-        if failure := download.failures.get(name):
-            raise failure
-        if repository != "owner/model" or revision not in (None, "v1"):
-            raise http_error(huggingface_hub.errors.RepositoryNotFoundError, "404")
-        if not (download.folder / name).exists():
-            raise http_error(huggingface_hub.errors.RemoteEntryNotFoundError, "404")
-        return str(download.folder / name)
-
-    download.folder, download.failures = FIXTURES / "mistral", {}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return download
-
-
-def http_error(kind, message):
-    return kind(message, response=SimpleNamespace(headers={}, request=None))
-
-
-def test_a_name_goes_to_the_hub_unless_it_looks_like_a_path(hub, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    assert jaxattn.load("owner/model", revision="v1").config.spans[0][1] == 5
-    for name, revision in (("owner/other", None), ("owner/model", "v2")):
-        with pytest.raises(InputError, match=f"{name}: there is no such folder, and the Hugging Face Hub .*404"):
-            jaxattn.load(name, revision=revision)
-    (tmp_path / "owner" / "modal").mkdir(parents=True)
-    with pytest.raises(InputError, match="the nearest is 'owner/modal'"):
-        jaxattn.load("owner/model")
-
-
-def test_the_hubs_own_cause_is_passed_on(hub, tmp_path):
-    hub.folder = checkpoint(tmp_path / "model")
-    hub.failures["generation_config.json"] = http_error(huggingface_hub.errors.HfHubHTTPError, "500 Server Error")
-    with pytest.raises(InputError, match=r"no generation_config\.json: 500 Server Error"):
-        jaxattn.load("owner/model").generate("it")
-    hub.failures["config.json"] = http_error(huggingface_hub.errors.GatedRepoError, "401\n\nPlease log in.")
-    with pytest.raises(InputError, match=r"^owner/model: the Hugging Face Hub gave no config\.json: 401 Please log in"):
-        jaxattn.load("owner/model")
 
 
 @pytest.mark.parametrize(

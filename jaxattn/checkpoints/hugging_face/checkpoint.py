@@ -124,14 +124,21 @@ class Pretrained:
         try:
             return Path(huggingface_hub.hf_hub_download(self.source, name, revision=self.revision))
         except Exception as error:  # the client passes on whatever its transport raises
-            is_absent = isinstance(error, hub_errors.RemoteEntryNotFoundError)
-            if isinstance(error, hub_errors.LocalEntryNotFoundError):  # the Hub wasn't reached, but the cache may know
-                known = huggingface_hub.try_to_load_from_cache(self.source, name, revision=self.revision)
-                is_absent = known is not None or huggingface_hub.is_offline_mode()
             is_unknown = type(error) is hub_errors.RepositoryNotFoundError
-            cause = " ".join(" ".join(str(each) for each in (error.__cause__, error) if each).split())
+            is_vague = isinstance(error, hub_errors.LocalEntryNotFoundError)  # it blames the connection for anything
+            cause = " ".join(str((is_vague and error.__cause__) or error).split())
             problem = f"{'there is no such folder, and ' * is_unknown}the Hugging Face Hub gave no {name}: {cause}"
-            raise (Absent if is_absent else InputError)(problem) from None
+            raise (Absent if self._hub_lacks(name, error) else InputError)(problem) from None
+
+    def _hub_lacks(self, name: str, error: Exception) -> bool:
+        """Whether the model has no such file, as opposed to one that couldn't be fetched."""
+        if not isinstance(error, hub_errors.LocalEntryNotFoundError):
+            return isinstance(error, hub_errors.RemoteEntryNotFoundError)
+        # The client tells only the Hub's own 404 from an outage. A mirror's lacks the header that marks it.
+        if isinstance(error.__cause__, hub_errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return True
+        known = huggingface_hub.try_to_load_from_cache(str(self.source), name, revision=self.revision)
+        return known is not None or huggingface_hub.constants.HF_HUB_OFFLINE
 
     def _find(self, name: str) -> Path | None:
         try:
