@@ -66,11 +66,10 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.encode(string, start=add_special_tokens is not False)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """An answer that merges with its context's last token would have none of its own, and so cost nothing."""
-        prompt, answer = super()._encode_pair(context, continuation)
-        if answer or not continuation:
-            return prompt, answer
-        whole = self.tok_encode(context + continuation)
+        """The harness leaves out of an answer what merges with its context's last token, so that would cost nothing."""
+        prompt, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
+        if whole == prompt and not continuation:
+            return prompt, []
         shared = min(len(os.path.commonprefix([prompt, whole])), len(whole) - 1)  # noqa: RUF071
         return whole[:shared] or [self._tokenizer.start], whole[shared:]
 

@@ -59,11 +59,13 @@ def test_the_limit_is_the_models_own_and_a_start_token_is_not_doubled(adapter):
     assert adapter.max_length == 256 and adapter.tok_encode("<s>it") == adapter.tok_encode("it") == [1, *letters("it")]
 
 
-def test_an_answer_that_merges_with_its_context_has_a_real_score(adapter, monkeypatch):
-    tokens = {"the c": [1, 7, 8], "the cat": [1, 7, 9], "the": [1, 7]}
+@pytest.mark.parametrize("rest", ["", " sat"])
+def test_an_answer_that_merges_with_its_context_has_a_real_score(adapter, monkeypatch, rest):
+    tokens = {"the c": [1, 7, 8], "the cat": [1, 7, 9], "the cat sat": [1, 7, 9, 10], "the": [1, 7]}
     monkeypatch.setattr(adapter, "tok_encode", tokens.get)
-    (merged, _), (plain, _) = adapter.loglikelihood(requests(("the c", "at"), ("the", " cat")))
-    assert merged == plain < 0
+    pairs = ("the c", f"at{rest}"), ("the ", f"cat{rest}"), ("the", f" cat{rest}")
+    merged, spaced, plain = (score for score, _ in adapter.loglikelihood(requests(*pairs)))
+    assert merged == spaced == plain < 0
 
 
 def test_the_harnesss_other_spellings_of_greedy_decoding_agree(adapter):
