@@ -14,7 +14,6 @@ from jaxattn.ablation import grid, results, summary
 from jaxattn.ablation.arms import PlannedArm, Run, plan_arms
 from jaxattn.ablation.config import AblationConfig
 from jaxattn.ablation.folder import AblationFolder
-from jaxattn.ablation.outputs import write_outputs
 from jaxattn.ablation.preview import preview
 from jaxattn.ablation.sheet import Sheet
 from jaxattn.ablation.sweep import runs_so_far
@@ -84,6 +83,8 @@ class Ablation:
         return [run.folder for run in self._runs() if run.arm in self._own and self._outcome(run) is None]
 
     def _write_results(self) -> results.Results:
+        from jaxattn.ablation.outputs import write_outputs  # its plots take a second to import
+
         attempts = [
             results.Attempt(self._sheets[run.arm], self.folder.path / run.folder, run.seed, run.learning_rate, outcome)
             for run in self._runs()

@@ -15,7 +15,7 @@ from jaxattn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_HASHES_AT_ONCE = 1 << 22
+_HASHES_AT_ONCE, _TABLE_BITS = 1 << 22, 24
 _HELD_OUT = "validation", "test"
 
 
@@ -160,10 +160,11 @@ def _among(
     hashes: UInt64[np.ndarray, " few"] | None, others: UInt64[np.ndarray, " many"] | None
 ) -> Bool[np.ndarray, " few"]:
     assert hashes is not None and others is not None
-    found = np.zeros(len(hashes), bool)
-    for begin in range(0, len(others), _HASHES_AT_ONCE):
-        found |= np.isin(hashes, others[begin : begin + _HASHES_AT_ONCE])
-    return found
+    # Every start of a run does this, so a table of the hashes' first bits spares most of a corpus the search.
+    maybe, shift = np.zeros(1 << _TABLE_BITS, bool), np.uint64(64 - _TABLE_BITS)
+    maybe[hashes >> shift] = True
+    parts = np.array_split(others, len(others) // _HASHES_AT_ONCE + 1)
+    return np.isin(hashes, np.concatenate([part[maybe[part >> shift]] for part in parts]))
 
 
 def _without(repeated: Bool[np.ndarray, " documents"], stream: Stream, name: str, config: DataConfig) -> Stream:
