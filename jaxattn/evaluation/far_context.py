@@ -14,11 +14,10 @@ def far_context_gain(scorer: Scorer, weights: Weights, excerpt: Excerpt, window:
     enough. The result is in nats a token, with its standard error over sequences. It is empty if nothing was cut off.
     """
     assert scorer.packed
-    weights, columns, sums, counts = scorer.placed(weights), np.arange(excerpt.sequences.length), [], []
-    for batch, *_ in excerpt.passages(scorer.batch):
+    weights, sums, counts = scorer.placed(weights), [], []
+    for batch, of_targets, _ in excerpt.passages(scorer.batch):
         ids = batch.segment_ids
-        begins = np.maximum.accumulate(columns * (ids != np.roll(ids, 1, axis=1)), axis=1)
-        pieces, places = np.divmod(columns - begins, window)
+        pieces, places = np.divmod(of_targets - excerpt.sequences.ahead, window)
         counted = batch.scored & (pieces > 0) & (places >= window * 3 // 4)
         if not counted.any():
             continue

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxattn.errors import InputError
+from jaxattn.runtime.registry import register
 
 Activations = Float[Array, "batch time width"]
 # A document is a run of one id, and a negative id is padding. None is one document in each sequence.
@@ -51,11 +52,7 @@ class Mixer(nnx.Module, abc.ABC):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "kind" in vars(cls):
-            owner = MIXERS.get(cls.kind, cls)  # a notebook's cell may be run again
-            if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
-                raise InputError(f"{cls.__name__} can't have the kind {cls.kind!r}, which {owner.__module__} has taken")
-            MIXERS[cls.kind] = cls
+        register(MIXERS, cls, "kind")
 
     @abc.abstractmethod
     def __call__(self, x: Activations, segment_ids: SegmentIds = None) -> Activations:

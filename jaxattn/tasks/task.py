@@ -10,6 +10,7 @@ from pydantic import Field
 
 from jaxattn.config.schema import Section
 from jaxattn.errors import InputError
+from jaxattn.runtime.registry import register
 from jaxattn.tasks.draws import Draws
 
 Tokens = Int[np.ndarray, "batch time"]
@@ -34,11 +35,7 @@ class Task(Section, abc.ABC):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "name" in vars(cls):
-            owner = TASKS.get(cls.name, cls)  # a notebook's cell may be run again
-            if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
-                raise InputError(f"{cls.__name__} can't have the name {cls.name!r}, which {owner.__module__} has taken")
-            TASKS[cls.name] = cls
+        register(TASKS, cls, "name")
 
     @abc.abstractmethod
     def make(self, length: int, draws: Draws) -> tuple[Tokens, Tokens]:

@@ -1,0 +1,13 @@
+"""Finds a user's class by the name that a config gives it."""
+
+from jaxattn.errors import InputError
+
+
+def register[Class: type](known: dict[str, Class], cls: Class, attribute: str) -> None:
+    """Lists a class under its value of that attribute, if it has its own, and no other class has taken it."""
+    if (name := vars(cls).get(attribute)) is None:
+        return
+    owner = known.get(name, cls)  # a notebook's cell may be run again
+    if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise InputError(f"{cls.__name__} can't have the {attribute} {name!r}, which {owner.__module__} has taken")
+    known[name] = cls
