@@ -110,6 +110,10 @@ class Mixer(nnx.Module, abc.ABC):
         """How much of the cache one decoding step reads."""
         return self.cache_bytes(length, entry_bytes)
 
+    def kept_bytes(self, length: int) -> int:
+        """What a token of such a sequence keeps for the backward pass, beyond arrays of the projections' sizes."""
+        return 0
+
     def scratch_bytes(self, tokens: int) -> int:
         """What a training step on so many tokens needs for a moment, beyond arrays of the projections' sizes."""
         return 0

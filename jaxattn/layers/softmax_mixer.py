@@ -104,9 +104,13 @@ class SoftmaxMixer(Mixer):
         keys_and_values = int(self.mask.read(length)) * sum(map(math.prod, self.kv_shapes))
         return (keys_and_values + length * self.index_dim) * entry_bytes
 
+    def kept_bytes(self, length: int) -> int:
+        """The index of each token that a top-k chose, and the indexer's target for it."""
+        return 8 * min(self.mask.top_k or 0, length)
+
     def scratch_bytes(self, tokens: int) -> int:
-        """A top-k gathers the keys and values of a block of queries, and they and their gradients are widened."""
-        return 14 * min(tokens * (self.mask.top_k or 0) * math.prod(self.kv_shapes[0]), 1 << 28)
+        """A top-k gathers the keys or values of a block of queries, and has their gradients in float32."""
+        return 6 * min(tokens * (self.mask.top_k or 0) * math.prod(self.kv_shapes[0]), 1 << 28)
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         return self.mask.picture(length)

@@ -55,14 +55,19 @@ class Block(nnx.Module):
     def __call__(
         self, x: Activations, segment_ids: SegmentIds, phase: Phase, shard: SequenceShard | None = None
     ) -> tuple[Activations, AuxLosses]:
-        normed, arrays = self.before_mixer(x, segment_ids, shard), jax.tree.leaves(self.mixer)
+        mixer, normed = self.mixer, self.before_mixer(x, segment_ids, shard)
+        if mixer.auxiliary:
+            # No other layer waits for these weights' gradients, so XLA would leave them for last, and keep what they
+            # need of every layer until then. In the backward pass, this ties them to the input's gradient.
+            mixer, normed = jax.lax.optimization_barrier((mixer, normed))
+        arrays = jax.tree.leaves(mixer)
         if shard is None:
-            mixed, losses = self.mixer.with_losses(normed, segment_ids, phase)
-        elif self.mixer.splits_time:
-            mixed, losses = self.mixer.with_losses(normed, segment_ids, phase, shard=shard)
+            mixed, losses = mixer.with_losses(normed, segment_ids, phase)
+        elif mixer.splits_time:
+            mixed, losses = mixer.with_losses(normed, segment_ids, phase, shard=shard)
         else:
-            mixed, losses = shard.own(self.mixer.with_losses(shard.whole(normed), shard.segment_ids, phase))
-        declarations.check_unchanged(self.mixer, arrays)
+            mixed, losses = shard.own(mixer.with_losses(shard.whole(normed), shard.segment_ids, phase))
+        declarations.check_unchanged(mixer, arrays)
         return self.after_mixer(x, mixed), losses
 
     def init_cache(self, batch: int, max_length: int) -> PyTree:

@@ -117,6 +117,8 @@ class Model(nnx.Module):
         x, totals = self.embed(tokens, segment_ids), AuxLosses()
         for block in self.blocks:
             x, losses = apply(block, x)
+            if losses:  # or XLA would leave them for last, and keep their inputs until then
+                x, losses = jax.lax.optimization_barrier((x, losses))
             totals |= {name: totals.get(name, 0) + loss for name, loss in losses.items()}
         return self.norm(x), totals
 

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, PyTree, Shaped
 
 
 def pad_time(x: Shaped[Array, "batch time ..."], multiple: int, fill: float = 0) -> Shaped[Array, "batch padded ..."]:
@@ -26,6 +26,40 @@ def to_blocks(x: Shaped[Array, "batch time ..."], size: int, fill: float = 0) ->
 
 def from_blocks(x: Shaped[Array, "blocks batch size ..."], length: int) -> Shaped[Array, "batch length ..."]:
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
+
+
+def zeros_after(inputs: PyTree, shapes: PyTree) -> tuple[PyTree, PyTree]:
+    """The inputs, and zeros that can't be made before them.
+
+    XLA makes plain zeros at the start of the program, so every layer's would take memory at once, even with `remat`.
+    """
+    zero, inputs = lax.optimization_barrier((jnp.zeros(()), inputs))
+    return inputs, jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), shapes)
+
+
+def wide_like(*arrays: Float[Array, "..."]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """The shapes of sums of such arrays."""
+    return tuple(jax.ShapeDtypeStruct(x.shape, wide(x.dtype)) for x in arrays)
+
+
+def scan_blocks(step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, blocks: PyTree) -> tuple:
+    """`lax.scan`, whose results start as `zeros_after` the blocks. It is slow to differentiate."""
+    count, step = len(jax.tree.leaves(blocks)[0]), jax.jit(step)  # so that it is traced once
+    one = jax.eval_shape(step, carry, jax.tree.map(lambda x: x[0], blocks))[1]
+    blocks, results = zeros_after(blocks, jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), one))
+
+    def turn(number: Array, state: tuple) -> tuple:
+        read = functools.partial(lax.dynamic_index_in_dim, index=number, keepdims=False, allow_negative_indices=False)
+        write = functools.partial(lax.dynamic_update_index_in_dim, index=number, axis=0, allow_negative_indices=False)
+        carry, result = step(state[0], jax.tree.map(read, blocks))
+        return carry, jax.tree.map(write, state[1], result)
+
+    return lax.fori_loop(0, count, turn, (carry, results))
+
+
+def map_blocks(function: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:
+    """`lax.map`, in the same way."""
+    return scan_blocks(lambda _, block: (None, function(block)), None, blocks)[1]
 
 
 def tiles_near(wanted: float, sizes: tuple[int, ...]) -> list[Mapping[str, int]]:

@@ -14,7 +14,6 @@ from jaxattn.config.run import RunConfig, StepConfig
 from jaxattn.config.stages import OF_MEMORY
 from jaxattn.errors import InputError
 from jaxattn.layers.short_conv import ShortConvolution
-from jaxattn.layers.softmax_mixer import SoftmaxMixer
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices, split_axis
 from jaxattn.model.loss import logit_block
@@ -26,10 +25,9 @@ log = logging.getLogger(__name__)
 # The estimate aims within a fifth of the compiler's count for an H100, and is rougher elsewhere. So a choice leaves
 # room, and only a run that is far over is refused before it is compiled.
 _ROOM, _FAR_OVER = 1.25, 2
-# Fitted to steps that were built for an H100: the numbers that a block keeps for each output of a linear map; with
-# recomputation, the share of those that XLA still keeps in an attention layer, and the blocks' worth that is live at
-# once; and the bytes of a logit with its gradient.
-_KEPT_AN_OUTPUT, _STILL_KEPT, _RECOMPUTED, _BYTES_A_LOGIT = 2.1, 0.16, 1.5, 9
+# Fitted to steps that were built for an H100: the numbers that a block keeps for each output of a linear map, and the
+# bytes of a logit with its gradient.
+_KEPT_AN_OUTPUT, _BYTES_A_LOGIT = 2.1, 9
 
 
 class Estimate(NamedTuple):
@@ -49,8 +47,6 @@ class Footprint:
         self._shapes = [[x.shape for x in jax.tree.leaves(block)] for block in self._model.blocks]
         self._outer_shapes = [x.shape for name, x in self._model.weights().items() if not name.startswith("blocks.")]
         self._kept = list(map(self._kept_for_a_token, self._model.blocks))
-        attends = [isinstance(mixer, SoftmaxMixer) for mixer in self._model.mixers]
-        self._still_kept = [int(_STILL_KEPT * kept) * each for kept, each in zip(self._kept, attends, strict=True)]
 
     def estimate(self, train: StepConfig, devices: int) -> Estimate:
         size, model = self._size, self._model
@@ -69,11 +65,12 @@ class Footprint:
         state = 4 * (copies * (own(self._outer_shapes) + in_blocks) - (train.optimizer == "muon") * in_blocks)
 
         tokens = -(-train.micro_batch // sharers) * train.length // train.sequence_shards
-        recomputed = 4 * size.width * size.depth + over_layers(self._still_kept) + _RECOMPUTED * max(self._kept)
-        scratch = max(mixer.scratch_bytes(tokens) for mixer in model.mixers)
+        kept = [own + mixer.kept_bytes(train.length) for own, mixer in zip(self._kept, model.mixers, strict=True)]
+        # With recomputation, each block keeps only its float32 input, and one at a time has the rest.
+        for_a_token = 4 * size.width * size.depth + max(kept) if train.remat else over_layers(kept)
         logits = _BYTES_A_LOGIT * logit_block(tokens) * size.vocab_size
         return Estimate(
-            state, int(tokens * (recomputed if train.remat else over_layers(self._kept))) + scratch + logits
+            state, tokens * for_a_token + max(logits, *(each.scratch_bytes(tokens) for each in model.mixers))
         )
 
     def _kept_for_a_token(self, block: nnx.Module) -> int:

@@ -1,5 +1,6 @@
 """Dry runs, and the ways to save memory that a run chooses."""
 
+import numpy as np
 import pytest
 
 import jaxattn
@@ -80,3 +81,17 @@ def test_the_estimate_is_within_a_fifth_of_the_compilers_count(architecture, sha
     """With 4 layers. `benchmarks.memory` builds all 24, which takes minutes for each."""
     estimated, counted = estimated_and_counted(config_of(architecture, shape, depth=4))
     assert estimated == pytest.approx(counted, rel=0.2)
+
+
+@pytest.mark.h100
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("architecture", ["full", "dsa"])
+def test_with_recomputation_a_layer_adds_only_its_weights_and_its_input(architecture):
+    """XLA may also make each layer's zeros at the start of the step, and leave each indexer's loss for its end."""
+
+    def sizes(depth):
+        config = config_of(architecture, "2K", depth)
+        return estimated_and_counted(config.replace(train=config.train.replace(batch=16, remat=True)))
+
+    estimated, counted = np.subtract(sizes(4), sizes(2))
+    assert counted < 1.2 * estimated

@@ -16,7 +16,7 @@ from jaxattn.ops.attention.call import Attended, AttentionCall, Pattern
 from jaxattn.ops.attention.sinks import add_sink_logits
 from jaxattn.ops.attention.xla import bands
 from jaxattn.ops.attention.xla.bands import Runs, Stage, Table, Taken
-from jaxattn.ops.blocks import contract, pad_time, tiles_near, wide
+from jaxattn.ops.blocks import contract, map_blocks, pad_time, scan_blocks, tiles_near, wide, wide_like, zeros_after
 from jaxattn.ops.documents import Past
 from jaxattn.ops.hardware import platform_of
 from jaxattn.ops.record import Options
@@ -120,7 +120,7 @@ def _attend(plan: _Plan, q: tuple[Turns, ...], past: tuple[Past, ...], k: Table,
         out, top, total = plan.over_keys(stage, past, k.shape[2], add, start)
         return (out / jnp.where(total == 0, 1, total)).astype(q.dtype), top + jnp.log(total)
 
-    return [lax.map(functools.partial(turn, stage), own) for stage, *own in zip(plan.stages, q, past, strict=True)]
+    return [map_blocks(functools.partial(turn, stage), own) for stage, *own in zip(plan.stages, q, past, strict=True)]
 
 
 def _forward(plan: _Plan, q: tuple[Turns, ...], past: tuple[Past, ...], k: Table, v: Table) -> tuple[list, tuple]:
@@ -130,8 +130,8 @@ def _forward(plan: _Plan, q: tuple[Turns, ...], past: tuple[Past, ...], k: Table
 
 def _backward(plan: _Plan, saved: tuple, cotangents: list) -> tuple[tuple[Turns, ...], None, Table, Table]:
     all_q, all_past, k, v, results = saved
-    # Outside a loop, XLA would otherwise notice that the forward pass had the same scores, and keep them all.
-    all_q, cotangents = lax.optimization_barrier((all_q, cotangents))
+    # Its barrier also keeps XLA from noticing that the forward pass had the same scores, and keeping them all.
+    (all_q, cotangents), d_kv = zeros_after((all_q, cotangents), wide_like(k, v))
 
     def turn(stage: Stage, d_kv: tuple[Table, Table], queries: tuple) -> tuple[tuple[Table, Table], Blocks]:
         q, past, d_out, lse, shared = queries
@@ -153,13 +153,13 @@ def _backward(plan: _Plan, saved: tuple, cotangents: list) -> tuple[tuple[Turns,
         dq, dk, dv = plan.over_keys(stage, past, k.shape[2], add, (jnp.zeros_like(q, lse.dtype), *d_kv))
         return (dk, dv), dq.astype(q.dtype)
 
-    d_kv, all_dq = (jnp.zeros_like(k, wide(k.dtype)), jnp.zeros_like(v, wide(v.dtype))), []
+    all_dq = []
     for stage, q, past, (out, lse), (d_out, d_lse) in zip(
         plan.stages, all_q, all_past, results, cotangents, strict=True
     ):
         # The part of a score's gradient that its whole row shares.
         shared = (d_out.astype(lse.dtype) * out).sum(-1, keepdims=True) - jnp.where(lse > -jnp.inf, d_lse, 0)
-        d_kv, dq = lax.scan(functools.partial(turn, stage), d_kv, (q, past, d_out, lse, shared))
+        d_kv, dq = scan_blocks(functools.partial(turn, stage), d_kv, (q, past, d_out, lse, shared))
         all_dq.append(dq)
     return tuple(all_dq), None, d_kv[0].astype(k.dtype), d_kv[1].astype(v.dtype)
 

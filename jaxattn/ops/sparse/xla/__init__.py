@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxattn.ops.blocks import causal_stages, contract, from_blocks, tiles_near, to_blocks
+from jaxattn.ops.blocks import causal_stages, contract, from_blocks, map_blocks, tiles_near, to_blocks
 from jaxattn.ops.documents import Past
 from jaxattn.ops.hardware import platform_of
 from jaxattn.ops.record import Options
@@ -51,7 +51,7 @@ def select_tokens(
             return best_slots(score(q, k, w), past.holds(jnp.arange(k.shape[1])), min(call.top_k, k.shape[1]))
 
         queries = jax.tree.map(lambda x: x[:, start:stop], (call.indexer.q, call.indexer.w, call.past))
-        indices = from_blocks(lax.map(select, _blocks(queries, tile)), stop - start)
+        indices = from_blocks(map_blocks(select, _blocks(queries, tile)), stop - start)
         return jnp.pad(indices, [(0, 0), (0, 0), (0, call.top_k - indices.shape[-1])], constant_values=-1)
 
     stages = [(0, length)] if call.reach.offset else causal_stages(length, max(tile, _SHORTEST_STAGE))

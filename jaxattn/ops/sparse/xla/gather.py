@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxattn.ops.blocks import contract, wide
+from jaxattn.ops.blocks import contract, map_blocks, scan_blocks, wide_like, zeros_after
 
 Tables = tuple[Float[Array, "batch keys key_heads _"], ...]
 Flat = tuple[Float[Array, "batch keys*key_heads _"], ...]
@@ -31,7 +31,7 @@ def map_gathered(function: Callable[..., Any], queries: PyTree, tables: Tables, 
         # Fused into the loop's write of its result, the last steps would run on one core, and unvectorised.
         return lax.optimization_barrier(function(block[0], rows, block[1] >= 0))
 
-    return lax.map(of_block, (queries, indices))
+    return map_blocks(of_block, (queries, indices))
 
 
 def _flat(tables: Tables) -> Flat:
@@ -70,8 +70,8 @@ def _backward(function: Callable[..., Any], saved: tuple, cotangents: PyTree) ->
         d_queries, d_rows = pull_back(cotangents)
         return _scatter(sums, places, d_rows), d_queries
 
-    zeros = tuple(jnp.zeros_like(table, wide(table.dtype)) for table in flat)
-    sums, d_queries = lax.scan(step, zeros, (queries, indices, cotangents))
+    cotangents, zeros = zeros_after(cotangents, wide_like(*flat))
+    sums, d_queries = scan_blocks(step, zeros, (queries, indices, cotangents))
     return (
         d_queries,
         jax.tree.map(lambda total, table: total.astype(table.dtype).reshape(table.shape), sums, tables),
