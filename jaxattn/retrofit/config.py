@@ -13,11 +13,11 @@ from jaxattn.config.mixers import MixerSettings, read_mixer
 from jaxattn.config.run import RunConfig
 from jaxattn.config.schema import Section
 from jaxattn.errors import InputError, unknown
-from jaxattn.retrofit.distillation import WarmUp
+from jaxattn.retrofit.distillation import INDEXER_LEARNING_RATE, WarmUp
 from jaxattn.training.starting_points import going_on_from
 
 _OF_THE_MASK = ("sink_tokens", "global_every", "cache_positions")
-_FEW_SEQUENCES, _MANY_SEQUENCES = 6, 64  # for an indexer, and for a whole mixer
+_FOR_INDEXERS, _FOR_MIXERS = WarmUp(sequences=6, learning_rate=INDEXER_LEARNING_RATE), WarmUp(sequences=64)
 
 
 class Selection(Section):
@@ -69,8 +69,8 @@ def read_retrofit(
         raise InputError(_why_none(base, to, own))
     if own.full_layers is not None and own.full_layers >= len(new):
         raise InputError(f"full_layers={own.full_layers} would keep all of the {len(new)} layers that can be converted")
-    enough = _MANY_SEQUENCES if any(not kinds.has_softmax(each) for each in new.values()) else _FEW_SEQUENCES
-    warm_up = own.warm_up.replace(sequences=own.warm_up.sequences or enough)
+    usual = _FOR_INDEXERS if all(map(kinds.has_softmax, new.values())) else _FOR_MIXERS
+    warm_up = usual.replace(**own.warm_up.model_dump(exclude_none=True))
     return RetrofitConfig(
         base, new, own.full_layers, own.choice_tokens, warm_up, has_budget, presets.given_keys({}, overrides)
     )

@@ -19,13 +19,16 @@ from jaxattn.layers.softmax_mixer import SoftmaxMixer, map_queries
 from jaxattn.ops.sparse.scores import divergence_from, index_scores
 
 _MOST_TARGETS = 1 << 28  # 1 GiB. Beyond it, only a sample of each sequence's queries is used.
+INDEXER_LEARNING_RATE = 1e-3
+# A new mixer's, as a share of the size of its teacher's weights, which differs tenfold between published models.
+_RELATIVE_LEARNING_RATE = 0.025
 
 
 class WarmUp(Section):
     sequences: PositiveInt | None = None
     steps: NonNegativeInt = 400  # for each layer
     queries: PositiveInt = 256  # of one sequence, in a step of an indexer
-    learning_rate: PositiveFloat = 1e-3
+    learning_rate: PositiveFloat | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
@@ -69,7 +72,8 @@ def distil_indexer(
         scores = index_scores(q, indexer(*inputs)[1], w)[0]
         return divergence_from(examples.targets[which, 0, some], scores, examples.visible[which, 0, some]).mean()
 
-    return _fitted(student.indexer, loss, optax.adam(settings.learning_rate), settings.steps, count)
+    optimizer = optax.adam(settings.learning_rate or INDEXER_LEARNING_RATE)
+    return _fitted(student.indexer, loss, optimizer, settings.steps, count)
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -88,10 +92,16 @@ def distil_mixer(
         is_real = (ids >= 0)[..., None]
         return jnp.square(mixer(inputs, ids) - wanted).sum(where=is_real) / jnp.square(wanted).sum(where=is_real)
 
-    schedule = optax.cosine_decay_schedule(settings.learning_rate, max(settings.steps, 1), 0.05)
-    return _fitted(
-        student, loss, optax.chain(optax.clip_by_global_norm(1), optax.adam(schedule)), settings.steps, len(x)
-    )
+    peak = settings.learning_rate or _RELATIVE_LEARNING_RATE * _size_of_weights(teacher)
+    decay = optax.cosine_decay_schedule(1, max(settings.steps, 1), 0.05)
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: peak * decay(step)))
+    return _fitted(student, loss, optimizer, settings.steps, len(x))
+
+
+def _size_of_weights(layer: Mixer) -> Float[Array, ""]:
+    """The root mean square of its matrices."""
+    matrices = [weight for weight in jax.tree.leaves(layer) if weight.ndim > 1]
+    return optax.tree.norm(matrices) / optax.tree.size(matrices) ** 0.5
 
 
 def _fitted[Student](
