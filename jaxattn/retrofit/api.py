@@ -143,10 +143,12 @@ class Retrofit:
 
     def _choose(self, original: Model, converted: Model) -> list[int]:
         """On text that no student was distilled on, as far as there is some."""
-        tokens, train = self._retrofit.choice_tokens, self._all.train
-        sequences = self._corpus.sequences("train", train.replace(length=min(train.length, tokens), sequence_shards=1))
-        numbers = sequences.sample(2 * tokens)
-        batch = sequences.read(numbers[len(numbers) // 2 :])
+        sequences, tokens = self._excerpt.sequences, self._retrofit.choice_tokens
+        count, used = -(-tokens // sequences.length), self._excerpt.chosen.tolist() if self._distilled_layers else []
+        pool = sequences.sample(2 * (count + len(used)) * sequences.length)
+        pool = unused if len(unused := np.setdiff1d(pool, used)) else pool
+        numbers = np.unique(pool[(2 * np.arange(count) + 1) * len(pool) // (2 * count)])
+        batch = Batch(*(each[:, :tokens] for each in sequences.read(numbers)))
         return choose_full_layers(original, converted, list(self._retrofit.new), self._retrofit.full_layers or 0, batch)
 
     def _start(self, weights: Weights) -> None:
@@ -178,10 +180,8 @@ class Retrofit:
         write_json(path, wanted)
 
     def _students(self, model: Model) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """The new weights of each layer that has some. A window has none."""
-        layers = [
-            layer for layer, new in self._retrofit.new.items() if kinds.has_indexer(new) or not kinds.has_softmax(new)
-        ]
+        """The new weights of each layer that has some."""
+        layers = self._distilled_layers
         batches = self._batches() if layers else []
         inputs = enumerate(model.mixer_inputs(batches))  # runs only as far as a layer that is still to do
         with terminal.Progress("warm-up") as progress:
@@ -200,13 +200,22 @@ class Retrofit:
                 progress.update(done, len(layers), f"{done} of {len(layers)} layers, loss {before:.3f} to {after:.3f}")
                 yield layer, stored
 
-    def _batches(self) -> list[Batch]:
+    @property
+    def _distilled_layers(self) -> list[int]:
+        """A window has nothing to learn."""
+        return [at for at, new in self._retrofit.new.items() if kinds.has_indexer(new) or not kinds.has_softmax(new)]
+
+    @property
+    def _excerpt(self) -> Excerpt:
+        """The text to distil on."""
         sequences, wanted = self._corpus.sequences("train", self._all.train), self._settings.sequences or 1
-        if len(sequences) < wanted:
-            log.warning("The training text has only %d sequences, so the warm-up takes those", len(sequences))
         is_short = all(map(kinds.has_indexer, self._retrofit.new.values())) and not sequences.stream.mix
-        excerpt = Excerpt(sequences, first=wanted) if is_short else Excerpt(sequences, wanted * sequences.length)
-        return [passage.batch for passage in excerpt.passages(1)]
+        return Excerpt(sequences, first=wanted) if is_short else Excerpt(sequences, wanted * sequences.length)
+
+    def _batches(self) -> list[Batch]:
+        if (count := len(self._excerpt.sequences)) < (self._settings.sequences or 1):
+            log.warning("The training text has only %d sequences, so the warm-up takes those", count)
+        return [passage.batch for passage in self._excerpt.passages(1)]
 
     def _distilled(self, model: Model, layer: int, x: jax.Array, segment_ids: np.ndarray) -> dict[str, np.ndarray]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(np.uint32(self._settings.seed)), layer))

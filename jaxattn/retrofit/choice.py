@@ -18,7 +18,8 @@ _MOST_SCORED = 256  # of each sequence's last tokens, where the far past matters
 def choose_full_layers(original: Model, converted: Model, layers: Sequence[int], count: int, batch: Batch) -> list[int]:
     """Starts with all of `layers` converted, and each time restores the one that lowers the KL to the original most.
 
-    A layer seldom gains from another's being restored, so its last gain bounds its next, and most need no second look.
+    Every round measures every layer anew. One that does harm alone may be the best once the layers that make its
+    attention sink are back.
     """
     ids, scored = jnp.asarray(batch.segment_ids), min(_MOST_SCORED, batch.inputs.shape[1] // 2)
 
@@ -36,16 +37,13 @@ def choose_full_layers(original: Model, converted: Model, layers: Sequence[int],
 
     start = original.embed(jnp.asarray(batch.inputs), ids)
     wanted = _predictions(original.norm, original.head, streams(layers, 0, start)[-1][:, -scored:])
-    kept, gains, inputs = list[int](), dict.fromkeys(layers, float("inf")), streams((), 0, start)
+    kept, inputs = list[int](), streams((), 0, start)
     with Progress("choosing full layers") as progress:
         while len(kept) < count:
-            now, measured = divergence(inputs[-1]), set[int]()
-            while (best := max(gains, key=gains.__getitem__)) not in measured:
-                gains[best] = now - divergence(streams([*kept, best], best, inputs[best])[-1])
-                measured.add(best)
-            kept.append(best)
+            found = {at: divergence(streams([*kept, at], at, inputs[at])[-1]) for at in layers if at not in kept}
+            kept.append(best := min(found, key=found.__getitem__))
             inputs[best:] = streams(kept, best, inputs[best])
-            progress.update(len(kept), count, f"layer {best} lowers the KL to {now - gains.pop(best):.4f}")
+            progress.update(len(kept), count, f"layer {best} brings the KL to {found[best]:.4f}")
     return sorted(kept)
 
 

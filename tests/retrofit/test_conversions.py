@@ -12,7 +12,7 @@ from jaxattn.config import kinds
 from jaxattn.errors import InputError
 from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Model
-from jaxattn.retrofit import retrofit
+from jaxattn.retrofit import choice, retrofit
 from jaxattn.retrofit.choice import choose_full_layers
 from jaxattn.retrofit.config import read_retrofit
 from tests.evaluation.subjects import TEXT, checkpoint
@@ -61,6 +61,44 @@ def test_the_layer_that_matters_is_kept():
     windowed = Model.abstract(config.with_mixers(lambda mixer: kinds.windowed(mixer, 2))).with_weights(model.weights())
     batch = Batch(*random_tokens(2, 1, 16), np.zeros((1, 16), np.int32))
     assert choose_full_layers(model, windowed, [0, 1, 2], 1, batch) == [1]
+
+
+def test_a_layer_that_helps_only_beside_another_is_kept(monkeypatch):
+    """Layer 2 does harm alone, as one does that lacks its sink, and is the best choice once layer 0 is back."""
+    config = tiny_config("full", "model.depth=3")
+    model = random_model(config)
+    converted = model.with_weights(model.weights())
+    divergences = {(): 5, (0,): 3, (1,): 4, (2,): 9, (0, 1): 2, (0, 2): 1, (1, 2): 8, (0, 1, 2): 0}
+
+    def marked(block, x, segment_ids):
+        """The stream's channel `n` says whether layer `n` was the original."""
+        is_original = any(block is each for each in model.blocks)
+        layer = [block is each for each in (model if is_original else converted).blocks].index(True)
+        return x.at[..., layer].set(is_original)
+
+    monkeypatch.setattr(choice, "through_block", marked)
+    monkeypatch.setattr(choice, "_predictions", lambda norm, head, x: tuple(np.flatnonzero(x[0, 0, :3])))
+    monkeypatch.setattr(choice, "_divergence", lambda wanted, found, is_real: divergences[found])
+    batch = Batch(*random_tokens(2, 1, 16), np.zeros((1, 16), np.int32))
+    assert choose_full_layers(model, converted, [0, 1, 2], 2, batch) == [0, 2]
+
+
+def test_layers_are_chosen_on_text_that_no_new_layer_has_learned(text, tmp_path, monkeypatch):
+    seen = {}
+
+    def inputs_of(model, batches, original=Model.mixer_inputs):
+        seen["learned"] = {batch.inputs.tobytes() for batch in batches}
+        return original(model, batches)
+
+    def choose(original, converted, layers, count, batch):
+        seen["chosen on"] = {each.tobytes() for each in batch.inputs}
+        return [0]
+
+    monkeypatch.setattr(Model, "mixer_inputs", inputs_of)
+    monkeypatch.setattr("jaxattn.retrofit.api.choose_full_layers", choose)
+    overrides = {"full_layers": 1, "choice_tokens": 48, "train.length": 24, "warm_up": {"sequences": 8, "steps": 0}}
+    retrofit(checkpoint(tmp_path / "model"), tmp_path / "out", text, overrides, to="linear")
+    assert (len(seen["learned"]), len(seen["chosen on"] - seen["learned"])) == (8, 2)
 
 
 @pytest.mark.slow
