@@ -28,25 +28,25 @@ def from_blocks(x: Shaped[Array, "blocks batch size ..."], length: int) -> Shape
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
 
 
-def zeros_after(inputs: PyTree, shapes: PyTree) -> tuple[PyTree, PyTree]:
-    """The inputs, and zeros that can't be made before them.
+def zeros_after(inputs: PyTree, like: PyTree, leading: tuple[int, ...] = ()) -> tuple[PyTree, PyTree]:
+    """The inputs, and zeros that can't be made before them, with `leading` axes before the shapes of `like`.
 
     XLA makes plain zeros at the start of the program, so every layer's would take memory at once, even with `remat`.
     """
     zero, inputs = lax.optimization_barrier((jnp.zeros(()), inputs))
-    return inputs, jax.tree.map(lambda x: jnp.full(x.shape, zero, x.dtype), shapes)
+    return inputs, jax.tree.map(lambda x: lax.full_like(x, zero, shape=(*leading, *x.shape)), like)
 
 
 def wide_like(*arrays: Float[Array, "..."]) -> tuple[jax.ShapeDtypeStruct, ...]:
     """The shapes of sums of such arrays."""
-    return tuple(jax.ShapeDtypeStruct(x.shape, wide(x.dtype)) for x in arrays)
+    return jax.eval_shape(lambda: tuple(x.astype(wide(x.dtype)) for x in arrays))
 
 
 def scan_blocks(step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, blocks: PyTree) -> tuple:
     """`lax.scan`, whose results start as `zeros_after` the blocks. It is slow to differentiate."""
     count, step = len(jax.tree.leaves(blocks)[0]), jax.jit(step)  # so that it is traced once
     one = jax.eval_shape(step, carry, jax.tree.map(lambda x: x[0], blocks))[1]
-    blocks, results = zeros_after(blocks, jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), one))
+    blocks, results = zeros_after(blocks, one, (count,))
 
     def turn(number: Array, state: tuple) -> tuple:
         read = functools.partial(lax.dynamic_index_in_dim, index=number, keepdims=False, allow_negative_indices=False)
