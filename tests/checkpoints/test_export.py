@@ -35,7 +35,13 @@ def test_a_family_is_found(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "overrides", "part"),
-    [("full", ["model.canon_taps=4"], "canon"), ("streaming", [], "sink_tokens=4"), ("dsa", [], "dsa layers")],
+    [
+        ("full", ["model.canon_taps=4"], "canon"),
+        ("streaming", [], "sink_tokens=4"),
+        ("dsa", [], "dsa layers"),
+        ("gated-deltanet", ["model.canon_taps=4"], r"lacks: \w*canon\w*(; \w*canon\w*)*$"),
+        ("deltanet-hybrid", ["mixers.global.qk_norm=none"], "without mixer.k_norm; a model without mixer.q_norm$"),
+    ],
 )
 def test_the_part_that_no_family_has_is_named(architecture, overrides, part):
     with pytest.raises(InputError, match=f"no Hugging Face family.*{part}"):

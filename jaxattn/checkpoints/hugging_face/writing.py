@@ -1,5 +1,6 @@
 """Finds a Hugging Face `config.json` for one of our models: it proposes one for each family, and reads each back."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +52,7 @@ def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Descrip
             return proposal | (
                 {"architectures": [f"{_CLASSES[kind]}ForCausalLM"]} if kind in _CLASSES else {}
             ), description
-        nearest.append(([_said(key, ours.get(key)) for key in differing], proposal["model_type"]))
+        nearest.append(([_said(key, ours, theirs) for key in differing], proposal["model_type"]))
     kinds = sorted({config.mixer(name).kind for name in config.pattern})
     if not nearest:
         raise InputError(f"no Hugging Face family has {' with '.join(kinds)} layers as this model has them")
@@ -60,9 +61,15 @@ def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Descrip
     raise InputError(f"no Hugging Face family can express this model; the nearest, {family}, lacks: {listed}")
 
 
-def _said(key: str, value: Any) -> str:
-    key = re.sub(r"blocks\.\d+\.", "", key)
-    return f"a model without {key}" if value is None else f"{key} = {value}"
+def _said(key: str, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """A whole module that only one side has is named once, in place of each of its settings."""
+    other = theirs if key in ours else ours
+    modules = itertools.accumulate(key.split("."), "{}.{}".format)
+    part = next((name for name in modules if not any(each.startswith(f"{name}.") for each in other)), key)
+    name = re.sub(r"blocks\.\d+\.", "", part)
+    if ours.get(key) is None:
+        return f"a model without {name}"
+    return f"{name} = {ours[key]}" if part == key else name
 
 
 def _traits(model: Model) -> dict[str, Any]:
