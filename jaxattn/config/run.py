@@ -32,7 +32,7 @@ class StepConfig(Section):
 
     length: PositiveInt
     batch: PositiveInt  # sequences in a step, over all devices and micro-batches
-    micro_batches: PositiveInt = 1  # for gradient accumulation
+    micro_batches: PositiveInt = 1  # for gradient accumulation; a batch with fewer sequences has one in each
     packed: bool = True
     remat: bool = False
     shard_weights: bool = False  # FSDP
@@ -84,8 +84,6 @@ class TrainConfig(StepConfig):
     def _is_consistent(self) -> Self:
         if sum(getattr(self, key) is not None for key in BUDGETS) != 1:
             raise ValueError("set exactly one of train.steps, train.tokens, train.flops and train.seconds")
-        if self.micro_batches > self.batch:
-            raise ValueError(f"micro_batches={self.micro_batches} is more than the sequences in batch={self.batch}")
         if self.length % self.sequence_shards or (self.test_length or 0) % self.sequence_shards:
             raise ValueError(f"sequence_shards={self.sequence_shards} must divide length={self.length} and test_length")
         return self

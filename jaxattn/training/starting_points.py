@@ -70,6 +70,7 @@ def going_on_from(source: Source, changes: presets.Tree) -> presets.Tree:
     if "tokenizer" in data:
         raise InputError("data.tokenizer can't be set: the model keeps its own")
     fresh: presets.Tree = {"steps": 1, "dense_fraction": 0, "continue_from": None, "start_from": None}
+    fresh["sequence_shards"] = 1  # the earlier run's need not divide these devices, or this length
     fresh["learning_rate"] = train.learning_rate * (train.final_rate_fraction or 0.1)
     fresh |= {"optimizer": "adamw"} if train.optimizer not in OPTIMIZERS else {}
     base = source.config.model_dump() | {"data": _data(source, data)}

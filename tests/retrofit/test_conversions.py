@@ -134,6 +134,19 @@ def test_a_published_model_is_fine_tuned_and_then_exported(text, tmp_path):
     assert texts[0] == texts[1]
 
 
+@pytest.mark.parametrize("stages", [[], [{"share": 0.5}, {"share": 0.5, "train": {"batch": 1}}]])
+def test_a_small_batch_is_not_refused_for_micro_batches_that_it_inherits(stages, text, tmp_path):
+    overrides = {"data.source": text, "train": {"steps": 4, "length": 24, "batch": 2}, "stages": stages}
+    assert jaxattn.train(checkpoint(tmp_path / "model"), tmp_path / "out", overrides, dry_run=True)["steps"] == 4
+
+
+def test_fine_tuning_and_converting_need_not_split_sequences_as_the_run_did(tmp_path):
+    Tiny(tmp_path).trainer(run := tmp_path / "run", "train.steps=1", "train.sequence_shards=2").run()
+    odd = {"train": {"steps": 2, "length": 15}}
+    assert jaxattn.train(run, tmp_path / "tuned", odd, dry_run=True, chip="h100", chips=1)["steps"] == 2
+    assert read_retrofit(find_source(run), None, odd).base.train.sequence_shards == 1
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [({}, "needs a budget"), ({"train.steps": 1, "model.width": 8}, "can't change model.width")],

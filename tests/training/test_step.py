@@ -62,6 +62,7 @@ def gradients(stepper, weights, phase="train"):
     [
         (["train.micro_batches=4"], 1),
         (["train.remat=true", "train.shard_weights=true"], 2),
+        pytest.param(["train.micro_batches=100"], 2, marks=pytest.mark.slow),
         pytest.param([], 2, marks=pytest.mark.slow),
         pytest.param(["train.micro_batches=3", "train.shard_weights=true"], 2, marks=pytest.mark.slow),
     ],
