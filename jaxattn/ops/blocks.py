@@ -38,7 +38,7 @@ def zeros_after(inputs: PyTree, like: PyTree, leading: tuple[int, ...] = ()) -> 
 
 
 def wide_like(*arrays: Float[Array, "..."]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """The shapes of sums of such arrays."""
+    """The shapes of sums of such arrays. They are traced, so that they vary as the arrays do under `shard_map`."""
     return jax.eval_shape(lambda: tuple(x.astype(wide(x.dtype)) for x in arrays))
 
 
