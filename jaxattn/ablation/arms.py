@@ -155,16 +155,19 @@ def _check_context(config: RunConfig, corpus: Corpus) -> None:
 
 def _check_passes(arms: list[PlannedArm], most: float | None) -> None:
     for arm in arms:
-        if not arm.unfair and (problem := too_many_passes(arm.plan.passes, most)):
+        passes = arm.plan.passes_by_source
+        source = max(passes, key=passes.__getitem__)
+        text = f"the source {source!r}" if len(passes) > 1 else "the training text"
+        if not arm.unfair and (problem := too_many_passes(passes[source], most, text)):
             raise InputError(f"arm {arm.label!r} would make {problem}")
 
 
-def too_many_passes(passes: float, most: float | None) -> str | None:
+def too_many_passes(passes: float, most: float | None, text: str = "the training text") -> str | None:
     """Muennighoff et al. (arxiv.org/abs/2305.16264) find that more than about 16 teach nothing new."""
     if most is None or passes <= most:
         return None
     return (
-        f"{passes:,.1f} passes over the training text, which ranks memorising; "
+        f"{passes:,.1f} passes over {text}, which ranks memorising; "
         f"add text, lower the budget, or raise max_passes={most:g}"
     )
 

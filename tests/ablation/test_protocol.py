@@ -125,6 +125,18 @@ def test_too_many_passes_are_refused_unless_allowed(ablation):
     assert ablation("train.flops=1e11", "max_passes=none").arms[0].plan.passes > 16
 
 
+def test_too_many_passes_over_a_mix_name_the_source_that_runs_short(tiny, tmp_path):
+    settings = [each for each in tiny if not each.startswith("data.source=")]
+    for name, words in {"web": 5000, "books": 50}.items():
+        (tmp_path / name).mkdir()
+        for number in range(40):
+            (tmp_path / name / f"{number}.txt").write_text(" ".join(f"{name}{number}-{x}" for x in range(words)))
+        settings.append(f"data.mix.{name}.source={tmp_path / name}")
+    (tmp_path / "a.yaml").write_text("arms: [full, window]")
+    with pytest.raises(InputError, match="passes over the source 'books'"):
+        plan_arms(read_ablation(str(tmp_path / "a.yaml"), parse_overrides([*settings, "train.flops=1e11"])))
+
+
 @pytest.mark.parametrize(
     "overrides, reason",
     [
