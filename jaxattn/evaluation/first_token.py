@@ -24,7 +24,7 @@ def first_token_probes(model: Model, excerpt: Excerpt, batch: int, devices: Devi
 
     def sequence_sums(weights: Weights, batch: Batch) -> tuple[list[Sums | None], Sums]:
         trained, segment_ids = model.with_weights(weights), jnp.asarray(batch.segment_ids)
-        counted, inputs = batch.scored & (positions(segment_ids) > 0), trained.mixer_inputs([batch])
+        counted, inputs = (positions(segment_ids) > 0) & batch.scored, trained.mixer_inputs([batch])
         masses = [mixer.first_token_mass(x, segment_ids) for mixer, (x,) in zip(trained.mixers, inputs, strict=False)]
         sums = [None if mass is None else jnp.atleast_3d(mass).sum(1, where=counted[..., None]) for mass in masses]
         return sums, counted.sum(1)
