@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 
@@ -44,6 +45,14 @@ def test_an_installer_gets_no_newer_jax_than_the_tests_do():
     )
     (tested,) = (clause.version for clause in pinned)
     assert "0.11.2" in allowed and tested in allowed and f"{tested}.1" not in allowed
+
+
+def test_everything_that_ci_asks_for_is_pinned():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    asked = [*project["project"]["dependencies"], *project["project"]["optional-dependencies"]["lm-eval"]]
+    asked += [line for group in project["dependency-groups"].values() for line in group]
+    pinned = {line.partition("==")[0] for line in project["tool"]["uv"]["constraint-dependencies"]}
+    assert {canonicalize_name(Requirement(line).name) for line in asked} <= pinned
 
 
 @pytest.mark.slow
