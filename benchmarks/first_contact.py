@@ -12,14 +12,17 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import jax
+
 from benchmarks import smoke
 from jaxattn.ops.backends import Choice
-from jaxattn.ops.record import Candidate
-from jaxattn.tuning.isolation import Chip, Row, in_turn
-from jaxattn.tuning.tuner import tune_calls
+from jaxattn.ops.record import Candidate, Description
+from jaxattn.tuning.isolation import Chip, Row, as_compiled, in_turn
+from jaxattn.tuning.tuner import Tuner
 
 _ROOT = Path(__file__).parents[1]
 _KERNEL_TESTS = {
@@ -62,12 +65,14 @@ class Visit:
         if chip.platform == "cpu":  # its sizes are not those of the branch for GPUs
             plan = [(name, Candidate(candidate.backend, {})) for name, candidate in plan]
         plan.sort(key=lambda pair: pair[1].backend == "xla")
-        jobs = [functools.partial(smoke.check, smoke.SMALL[name], candidate) for name, candidate in plan]
+        jobs = [functools.partial(smoke.check, smoke.SMALL[name], candidate, chip) for name, candidate in plan]
         failed = set()
-        for (name, candidate), row in zip(plan, in_turn(jobs, chip.jobs_at_once(), 90, 10, self.deadline), strict=True):
-            if is_bad := "problem" in row and "unfinished" not in row:
+        for number, row in as_compiled(jobs, chip.jobs_at_once(), 90, 10, self.deadline):
+            name, candidate = plan[number]
+            is_bad = "problem" in row and "inconclusive" not in row
+            if is_bad:
                 failed.add((name, candidate.backend))
-            self.found(name, candidate, row.get("problem") or f"right, to {row['error']:.1g}", row, is_bad)
+            self.found(name, candidate, row.get("problem", "right"), row | {"ok": "problem" not in row}, is_bad)
         return failed
 
     def time_every_candidate(self, chip: Chip, choices: dict[str, Choice], failed: set[tuple[str, str]]) -> None:
@@ -75,22 +80,22 @@ class Visit:
         self.say(f"2. Both passes of each backend and tile size, on {sizes['batch']} x {sizes['length']:,} tokens")
         names = {str(choice.call): name for name, choice in choices.items()}
 
-        def on_trial(choice: Choice, tried: Candidate) -> None:
+        def on_outcome(call: Description, tried: Candidate) -> None:
             if tried.ok is not None:
-                outcome = tried.problem or f"{1e3 * (tried.seconds or 0):,.3f} ms"
-                self.found(names[str(choice.call)], tried, outcome, tried._asdict(), not tried.ok)
+                outcome = tried.problem or (f"{1e3 * tried.seconds:,.3f} ms" if tried.seconds else "right")
+                self.found(names[str(call)], tried, outcome, tried._asdict(), not tried.ok)
 
         calls = [
-            choice._replace(
-                candidates=[
-                    x for x in choice.candidates if (name, x.backend) not in failed or x.backend == choice.backend
-                ]
-            )
+            (choice.call, [each for each in choice.candidates if (name, each.backend) not in failed])
             for name, choice in choices.items()
         ]
         share = 0.95 if _missing("pytest", "chex") else 0.6  # the rest is for the tests
-        found = tune_calls(chip, calls, run_limit=30, seconds=share * self.seconds_left, on_trial=on_trial)
-        if untried := [candidate for candidates in found for candidate in candidates if candidate.ok is None]:
+        tuner = Tuner(chip, calls, run_limit=30, seconds=share * self.seconds_left, on_outcome=on_outcome)
+        with tempfile.TemporaryDirectory() as compiled:  # so that a timing takes up what its check has built
+            jax.config.update("jax_compilation_cache_dir", compiled)
+            tuner.search()
+            jax.config.update("jax_compilation_cache_dir", None)
+        if untried := [each for candidates in tuner.candidates.values() for each in candidates if each.ok is None]:
             self.say(f"  {len(untried)} were not tried: {'; '.join(sorted({x.problem or '' for x in untried}))}")
 
     def run_the_tests(self, chip: Chip) -> None:

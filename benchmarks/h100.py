@@ -1,4 +1,4 @@
-"""Builds for an H100 on a machine that has none, and counts what the build would launch. Needs the `h100` group."""
+"""Builds for a GPU on a machine that has none, and counts what the build would launch. Needs the `h100` group."""
 
 import collections
 import re
@@ -29,8 +29,18 @@ _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "add-
 
 
 def h100_devices(count: int = 1) -> Sequence[jax.Device]:
+    return _absent_devices(_H100, count)
+
+
+def a100_devices(count: int = 1) -> Sequence[jax.Device]:
+    """Changes what decides the code that is built: the compute capability, and a block's shared memory."""
+    target = _H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("232448", "166912")
+    return _absent_devices(target.replace("major: 9 feature_extension: ACCELERATED_FEATURES", "major: 8"), count)
+
+
+def _absent_devices(target: str, count: int) -> Sequence[jax.Device]:
     jax.devices()  # loads the plugin
-    return topologies.get_topology_desc(platform="cuda", target_config=_H100, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}").devices
 
 
 class Launches(NamedTuple):

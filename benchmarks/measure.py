@@ -1,6 +1,7 @@
 """Checks and times one implementation of one case."""
 
 import functools
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +69,17 @@ def named(results: list[Any]) -> Results:
     return {f"gradient for input {index - 1}" if index else "output": x for index, x in enumerate(arrays)}
 
 
+def _save_standard(path: Path, results: Results) -> None:
+    """Keeps the results for the jobs that follow. One that is stopped meanwhile leaves no file."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(pickle.dumps(jax.device_get(results)))
+    partial.rename(path)
+
+
+def _load_standard(path: Path) -> Results | None:
+    return pickle.loads(path.read_bytes()) if path.exists() else None
+
+
 def check_and_time(case: Case, peer: Peer, expected_at: Path, is_standard: bool) -> Iterator[Row]:
     """A job for `in_turn`. The standard leaves its results at `expected_at`, and the others are held against them."""
     runner, shapes = runner_for(case, peer), jax.eval_shape(case.inputs)
@@ -75,7 +87,7 @@ def check_and_time(case: Case, peer: Peer, expected_at: Path, is_standard: bool)
     work = {"forward": (case.forward_flops(), moved), "both": (case.forward_flops() + case.backward_flops(), 2 * moved)}
     yield {}
 
-    expected = measure.load_standard(expected_at) if peer.comparable else None
+    expected = _load_standard(expected_at) if peer.comparable else None
     for name, (flops, least_bytes) in work.items():
         arrays = [runner.forward()] if name == "forward" else runner.both()
         runner.wait(arrays)
@@ -87,7 +99,7 @@ def check_and_time(case: Case, peer: Peer, expected_at: Path, is_standard: bool)
         elif peer.comparable:
             yield {"unchecked": True}
         if is_standard and name == "both":
-            measure.save_standard(expected_at, results)
+            _save_standard(expected_at, results)
         del arrays, results
         seconds = measure.seconds(getattr(runner, name), runner.wait)
         least = peer.comparable and timing.least_seconds(flops, least_bytes)

@@ -15,10 +15,12 @@ from jaxattn.cli.arguments import NoTune, parse_overrides
 from jaxattn.cli.tune import CompileLimit, RunLimit
 from jaxattn.config import presets
 from jaxattn.config.run import RunConfig, read_run_config
+from jaxattn.config.stages import OF_MEMORY
 from jaxattn.errors import InputError
 from jaxattn.evaluation.plots import styles
 from jaxattn.runtime import terminal
-from jaxattn.tuning.api import tune_before_a_run
+from jaxattn.tuning.api import survey
+from jaxattn.tuning.first_run import prove_kernels
 from jaxattn.tuning.isolation import Job, Row, find_chip, in_turn
 
 # The baseline's shape.
@@ -101,11 +103,12 @@ def main(
         }
     except InputError as error:
         raise typer.BadParameter(str(error)) from error
-    for of_length in [] if no_tune else configs.values():  # as `train` would
-        with terminal.logs_shown():
-            tune_before_a_run(list(of_length.values()))
-    plan = [(length, *call) for length in counts for call in calls(configs[length])]
     chip, rows = find_chip(), list[Row]()
+    if not no_tune and chip.platform != "cpu":  # as `train` would, but at these very batches
+        every_config = [config for of_length in configs.values() for config in of_length.values()]
+        with terminal.logs_shown():
+            prove_kernels(*survey(every_config, given={f"train.{key}" for key in OF_MEMORY}))
+    plan = [(length, *call) for length in counts for call in calls(configs[length])]
     results: dict[str, Curves] = {_TRAINING: {}, _DECODING: {}}
     found = in_turn([job for *_, job in plan], jobs or chip.jobs_at_once(), compile_limit, run_limit)
     for (length, title, name, _), row in zip(plan, found, strict=True):

@@ -1,15 +1,17 @@
 """The calls with which `first_contact` reaches every kernel: small ones to check, and a 125M model's to time."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from unittest import mock
 
 import jax
 
+from jaxattn import ops
 from jaxattn.ops import record
 from jaxattn.ops.backends import Choice, record_choices
 from jaxattn.ops.record import Candidate, Description
-from jaxattn.tuning import measure, trials
+from jaxattn.tuning import trials
 from jaxattn.tuning.examples import example_of, run
 from jaxattn.tuning.isolation import Chip, Row
 
@@ -40,9 +42,9 @@ def survey(calls: dict[str, Description]) -> Iterator[Row]:
     """A job that finds the chip, and each call's candidates on it."""
     choices: dict[str, Choice] = {}
     for name, call in calls.items():
-        example = example_of(call | {"batch": 1})
+        both_passes = functools.partial(run, getattr(ops, call["op"]), call)
         with record.pinned({}), record_choices() as made:
-            jax.eval_shape(lambda call=call, example=example: run(call, example))
+            jax.eval_shape(both_passes, example_of(call))
         choices[name] = made[0]._replace(call=call)
     yield {"chip": Chip.here(), "choices": choices}
 
@@ -56,11 +58,9 @@ def distinct_kernels(choice: Choice) -> list[Candidate]:
     return list(kernels.values())
 
 
-def check(call: Description, candidate: Candidate) -> Iterator[Row]:
-    """A job that holds one kernel against the reference. On a CPU, `xla` takes the branch that it takes on a GPU."""
-    rehearsal = jax.default_backend() == "cpu"
-    with mock.patch.object(jax, "default_backend", lambda: "gpu") if rehearsal else contextlib.nullcontext():
-        load = trials.prepared(call, candidate.backend, candidate.options)
-    load_reference = trials.prepared(call, "reference")
-    yield {}
-    yield measure.compare(load()(), load_reference()(), measure.TOLERANCE[call["dtype"]])
+def check(call: Description, candidate: Candidate, chip: Chip) -> Iterator[Row]:
+    """A job that checks one kernel as tuning does. On a CPU, `xla` takes the branch that it takes on a GPU."""
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu") if chip.platform == "cpu" else contextlib.nullcontext()
+    ):
+        yield from trials.check(call, candidate, chip)

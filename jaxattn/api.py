@@ -25,7 +25,7 @@ from jaxattn.training.optimizers import Optimizer, name_for
 from jaxattn.training.plan import make_plan
 from jaxattn.training.starting_points import fine_tuning, names_a_model, with_corpus
 from jaxattn.training.trainer import Diverged, Trainer, earlier_run
-from jaxattn.tuning.api import tune_before_a_run
+from jaxattn.tuning.first_run import check_kernels
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,7 @@ def train(
 ) -> dict[str, Any]:
     """Trains one model. The same call again resumes it, or returns its result if it has finished.
 
-    It is fastest if nothing has used JAX's devices yet. Only then can it split a CPU's cores into devices, or tune the
-    kernels of a GPU or a TPU.
+    On a CPU it is fastest if nothing has used JAX's devices yet, since only then can it split the cores into devices.
 
     Args:
         config: An architecture's name, the path of a YAML file, or a dict of what such a file holds. Or a model to
@@ -60,7 +59,7 @@ def train(
         dry_run: Train and write nothing, and return the plan.
         chip: For a dry run, the chip to plan for, as `cost` takes it. By default this machine's.
         chips: How many of them the run has.
-        tune: On a GPU or a TPU, whether to tune the kernels first, for three minutes at most.
+        tune: On a GPU or a TPU, whether to first check the kernels that haven't been checked on it.
         coordinator: On many hosts, the first one's `ADDRESS:PORT`, or `"auto"` on Slurm and Cloud TPU.
         hosts: How many processes there are.
         host: Which of them this is, from 0.
@@ -79,7 +78,7 @@ def train(
         settings, given = read_run_config(config, overrides), given_keys(config, overrides)
     folder = RunFolder(out)
     _check_options(dry_run, chip, chips)
-    _get_ready([folder.resumed(settings, given, devices=1)], tune and not dry_run, coordinator, hosts, host)
+    _get_ready(folder.resumed(settings, given, devices=1), coordinator, hosts, host)
     # All hosts call from the same lines. A program records them, and on CPUs, hosts whose programs differ hang.
     settings, corpus = with_corpus(folder.resumed(settings, given, chips or jax.device_count()), folder)
     settings = settings.with_vocab_size(corpus.tokenizer.vocab_size)
@@ -94,6 +93,8 @@ def train(
     trainer = Trainer(settings, corpus, out)
     for warning in trainer.warnings:
         log.warning(warning)
+    if tune and (checked := check_kernels(trainer.work_left)):
+        trainer.choose_backends(checked)
     try:
         return trainer.run(caption=name_of(config) or settings.architecture)
     except Diverged as error:
@@ -129,7 +130,7 @@ def ablate(
         dry_run: Train and write nothing, and return the plan.
         chip: For a dry run, the chip to plan for, as `cost` takes it. By default this machine's.
         chips: How many of them each run has.
-        tune: On a GPU or a TPU, whether to tune the kernels first, for three minutes at most.
+        tune: On a GPU or a TPU, whether to first check the kernels that haven't been checked on it.
         coordinator: To train each run over many hosts, as in `train`.
         hosts: How many processes there are.
         host: Which of them this is, from 0.
@@ -144,11 +145,13 @@ def ablate(
     path = Path(out or Path("runs", name_of(config) or "ablation")).expanduser()
     settings = read_ablation(config, overrides, protocol_in(path))
     _check_options(dry_run, chip, chips)
-    _get_ready(settings.run_configs, tune and not dry_run, coordinator, hosts, host)
+    _get_ready(settings.run_configs[0], coordinator, hosts, host)
     ablation = Ablation(settings, path, only)
     for warning in ablation.warnings:
         log.warning(warning)
-    return ablation.preview(Machine.of(chip, chips)) if dry_run else ablation.run()
+    if dry_run:
+        return ablation.preview(Machine.of(chip, chips))
+    return ablation.run(check_kernels if tune else None)
 
 
 def _check_options(dry_run: bool, chip: str | None, chips: int | None) -> None:
@@ -156,15 +159,11 @@ def _check_options(dry_run: bool, chip: str | None, chips: int | None) -> None:
         raise InputError("--chip and --chips are for --dry-run; a real run uses the devices that it finds")
 
 
-def _get_ready(
-    configs: Sequence[RunConfig], tune: bool, coordinator: str | None, hosts: int | None, host: int | None
-) -> None:
-    """All of it must come before JAX opens the devices."""
+def _get_ready(config: RunConfig, coordinator: str | None, hosts: int | None, host: int | None) -> None:
+    """Does what must come before JAX opens the devices."""
     check_cluster(coordinator, hosts, host)
-    if coordinator is None and configs[0].size in ("cpu", "quick") and not configs[0].train.start_from:
-        prepare_cpu(configs[0].stage_configs[0].train.micro_batch)
-    if tune and not host:  # all take the first host's choices
-        tune_before_a_run(configs)
+    if coordinator is None and config.size in ("cpu", "quick") and not config.train.start_from:
+        prepare_cpu(config.stage_configs[0].train.micro_batch)
     connect(coordinator, hosts, host)
     if not is_first():
         terminal.keep_quiet()

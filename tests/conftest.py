@@ -53,6 +53,15 @@ def few_mappings():
         gc.collect()
 
 
+@pytest.fixture
+def books():
+    """The folder of public-domain books that `JAXATTN_BOOKS` names."""
+    folder = Path(os.environ.get("JAXATTN_BOOKS", "books")).absolute()
+    if not (folder / "test").is_dir():
+        pytest.skip(f"there is no {folder / 'test'}; JAXATTN_BOOKS names the folder of books")
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path_factory):
     """The command takes the package's logger for itself, and caches tokens in the user's folder."""

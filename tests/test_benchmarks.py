@@ -23,7 +23,6 @@ from benchmarks.peers import Peer
 from jaxattn.ops import backends, hardware
 from jaxattn.ops.sparse.scores import index_scores
 from jaxattn.tuning import measure
-from jaxattn.tuning.examples import example_of
 from jaxattn.tuning.isolation import Chip
 
 TINY = Case("tiny", "attention", 1, 32, heads=2, key_heads=1, dim=8, span=4)
@@ -234,16 +233,15 @@ def test_first_contact_needs_only_jax_saves_as_it_goes_and_keeps_its_deadline(tm
     assert run.returncode == 0 and run.stdout == (tmp_path / "found/report.txt").read_text(), run.stderr
     assert "window on xla: right" in run.stdout and "left out: it needs pytest and chex" in run.stdout
     assert "the time ran out" in run.stdout
-    assert json.loads((tmp_path / "found/results.jsonl").read_text().splitlines()[0])["error"] < 2e-2
+    assert json.loads((tmp_path / "found/results.jsonl").read_text().splitlines()[0])["ok"]
 
 
 def test_first_contact_reaches_every_kernel_that_a_hopper_card_can_run(monkeypatch):
     monkeypatch.setattr(hardware, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(backends, "_run", lambda implementation, options, call: jax.tree.leaves(call)[:2])
-    monkeypatch.setattr(smoke, "example_of", lambda call: example_of(call | {"lse": False}))
     kernels = {name: smoke.distinct_kernels(x) for name, x in next(smoke.survey(smoke.SMALL))["choices"].items()}
     assert all({"xla", "mosaic_gpu"} <= {kernel.backend for kernel in own} for own in kernels.values())
-    assert [kernel.label for kernel in kernels["window"][2:]] == ["cudnn max_documents=32", "cudnn max_documents=0"]
+    assert [kernel.label for kernel in kernels["window"][1:3]] == ["cudnn max_documents=32", "cudnn max_documents=0"]
     assert {kernel.options.get("masked") for kernel in kernels["sparse attention"]} == {None, True, False}
 
 

@@ -141,6 +141,8 @@ def _details(arm: Sheet, finals: list[Entry], attempts: list[Entry]) -> Entry:
         ],
         **{key: first[key] for key in first if key.endswith(("parameters", "cache_bytes", "decode_bytes_per_token"))},
         **{key: float(np.mean([run[key] for run in finals])) for key in _AVERAGED},
+        "devices": list(dict.fromkeys(run["devices"] for run in finals)),
+        "backends": list(dict.fromkeys(choice["backend"] for run in finals for choice in run["backends"])),
         "depth": arm.config.model.depth,
         "ratio": ratio(arm.config),
         "passes": _passes(arm, first),

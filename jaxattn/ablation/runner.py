@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ from jaxattn.ablation.preview import preview
 from jaxattn.ablation.sheet import Sheet
 from jaxattn.ablation.sweep import runs_so_far
 from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder
+from jaxattn.config.run import RunConfig
 from jaxattn.errors import InputError, is_out_of_memory, unknown
+from jaxattn.model.devices import Devices
+from jaxattn.ops.record import Verdicts
 from jaxattn.runtime import hosts
 from jaxattn.training import memory
-from jaxattn.training.forecast import Machine
+from jaxattn.training.forecast import Machine, Work, seconds_left
 from jaxattn.training.trainer import Diverged, Trainer
 
 log = logging.getLogger(__name__)
@@ -50,27 +53,32 @@ class Ablation:
         self._given, self._version = config.given | {f"train.{key}" for key in OF_SCORING}, config.version
         # Why an arm can't train here. It isn't stored: another process, or a later one, may have more memory.
         self._unfit: dict[PlannedArm, str] = {}
+        self._checked: Verdicts = {}
 
     def preview(self, machine: Machine | None = None) -> results.Results:
         machine = machine or Machine.of(None, None)
         runs = preview(self._own, self.folder, self._given, machine)
         return {"machine": machine.label, "runs": runs, "unranked": self.unranked, "warnings": self.warnings}
 
-    def run(self) -> results.Results:
+    def run(self, check_kernels: Callable[[Callable[[], Work]], Verdicts] | None = None) -> results.Results:
         """Shares the runs with any other process that has the same config and folder, and waits for theirs.
 
-        Of many hosts, the first alone looks at the folder, and tells the others which run is next.
+        Of many hosts, the first alone looks at the folder, and tells the others which run is next. The kernels
+        are checked once for all arms, so that the work which is left of them all decides whether that pays.
         """
         for arm in self.unranked:
             log.info("%s is left out: %s", arm["name"], arm["reason"])
         runs = {run.folder: run for arm in self.arms for run in arm.possible_runs}
         hosts.check_agreed({f"{key} of {name}": value for name in runs for key, value in runs[name].identity.items()})
         hosts.on_first(lambda: self._arrange(list(runs.values())))
-        awaited = None
+        if check_kernels:
+            self._checked = check_kernels(self._work_left)
+        last_reported = None
         while pending := hosts.on_first(self._pending):
             if not any(self._train_if_free(runs[name]) for name in pending):
-                if awaited != (awaited := ", ".join(pending)):
-                    log.info("Waiting for other processes to finish %s", awaited)
+                if pending != last_reported:
+                    log.info("Waiting for other processes to finish %s", ", ".join(pending))
+                    last_reported = pending
                 time.sleep(1)
         return hosts.on_first(self._write_results)
 
@@ -81,6 +89,29 @@ class Ablation:
 
     def _pending(self) -> list[str]:
         return [run.folder for run in self._runs() if run.arm in self._own and self._outcome(run) is None]
+
+    def _work_left(self) -> Work:
+        """Leaves out an arm that can't fit here, which is refused when its turn comes."""
+        configs, seconds = [], 0.0
+        for arm in self._own:
+            runs = runs_so_far(arm, self._outcome)
+            pending = [run for run in runs if self._outcome(run) is None]
+            if not pending:
+                continue
+            with contextlib.suppress(InputError):
+                config = self._fitted(pending[0], quiet=True)
+                for stage in config.stage_configs:
+                    memory.check_estimate(stage, Devices())
+                configs.append(config)
+                not_yet_listed = len(arm.sweep) + len(arm.seeds) - len(runs)
+                seconds += (len(pending) + not_yet_listed) * seconds_left(arm.plan)
+        return Work(configs, seconds)
+
+    def _fitted(self, run: Run, *, quiet: bool = False) -> RunConfig:
+        """Returns the config with which the run trains on this machine."""
+        given = self._given | run.arm.own_keys
+        config = RunFolder(self.folder.path / run.folder).resumed(run.config, given, jax.device_count())
+        return memory.fitted_here(config, given, quiet=quiet)
 
     def _write_results(self) -> results.Results:
         from jaxattn.ablation.outputs import write_outputs  # its plots take a second to import
@@ -123,9 +154,10 @@ class Ablation:
     def _train(self, run: Run) -> None:
         hosts.on_first(lambda: self.folder.check_unchanged(run.folder))
         try:
-            path, given = self.folder.path / run.folder, self._given | run.arm.own_keys
-            config = memory.fitted_here(RunFolder(path).resumed(run.config, given, jax.device_count()), given)
-            Trainer(config, run.arm.corpus, path).run(caption=hosts.on_first(lambda: self._start(run)))
+            trainer = Trainer(self._fitted(run), run.arm.corpus, self.folder.path / run.folder)
+            if self._checked:
+                trainer.choose_backends(self._checked)
+            trainer.run(caption=hosts.on_first(lambda: self._start(run)))
         except Diverged as error:
             hosts.on_first(functools.partial(self.folder.record_divergence, run.folder, f"diverged: {error}"))
         except InputError as error:  # the config has been checked, so this is about the machine

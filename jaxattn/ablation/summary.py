@@ -35,11 +35,12 @@ def of_a_run(result: Entry, metric: str) -> str:
 
 
 def ranking(comparison: Entry) -> Table:
-    """Best first. Intervals, ties and learning rates get columns only where there are some."""
+    """Best first. Intervals, ties, learning rates and kernels get columns only where there are some."""
     arms, metric = comparison["ranking"], comparison["metric"]
     places = {arm["name"]: str(place) for place, arm in enumerate(arms, 1)}
     seeded = any(arm["interval"] is not None for arm in arms)
     varied = any(arm["sweep"] or arm["learning_rate"] != arms[0]["learning_rate"] for arm in arms)
+    has_kernels = any(set(arm["backends"]) - {"xla"} for arm in arms)
 
     def cells(arm: Entry) -> dict[str, Any]:
         behind = arm is not arms[0] and arm["gap"] is not None
@@ -58,6 +59,7 @@ def ranking(comparison: Entry) -> Table:
             "tokens": count(arm["tokens"]),
             "FLOPs": "flops" not in comparison["budget"] and f"{arm['flops']:.2e}",
             "tokens/s": f"{arm['tokens_per_second']:,.0f}",
+            "backend": has_kernels and (" + ".join(arm["backends"]) or "-"),
             "cached": binary_bytes(arm["cache_bytes"]),
             "read/token": binary_bytes(arm["decode_bytes_per_token"]),
         }
@@ -147,8 +149,23 @@ def notes(results: Results) -> list[str]:
         )
     if any(comparison["metric"] == "accuracy" for comparison in shown(results)):
         lines.append("Accuracy is the share of right answers in held-out test examples.")
+    lines += _speed_notes([arm for comparison in shown(results) for arm in comparison["ranking"]])
     lines += dict.fromkeys(note for comparison in comparisons for note in comparison["notes"])
     return [*lines, f"Bytes cached, and read per decoded token, are for one sequence of {tokens(length)}."]
+
+
+def _speed_notes(arms: list[Entry]) -> list[str]:
+    """Says where the tokens a second were measured, and which of them are not those of a layer's own kernel."""
+    if not arms:
+        return []
+    devices = list(dict.fromkeys(name for arm in arms for name in arm["devices"]))
+    backends = list(dict.fromkeys(name for arm in arms for name in arm["backends"]))
+    with_ops = f", with the ops on {listed(backends)}" if backends else ""
+    lines = [f"Tokens a second are from {listed(devices)}{with_ops}."]
+    on_xla = list(dict.fromkeys(arm["name"] for arm in arms if "xla" in arm["backends"]))
+    if on_xla and not all(name.endswith(" cpu") for name in devices):
+        lines.append(f"Ops of {listed(on_xla)} ran on xla, so that speed is the backend's more than the layer's.")
+    return lines
 
 
 def shown(results: Results) -> list[Entry]:

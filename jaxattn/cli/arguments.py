@@ -17,7 +17,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Step = Annotated[int | None, typer.Option(metavar="N", help="An earlier checkpoint of a run.")]
 Dtype = Annotated[str | None, typer.Option(help="Of the weights: bfloat16 or float32.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
-NoTune = Annotated[bool, typer.Option("--no-tune", help="On a GPU or TPU, don't tune the kernels first.")]
+NoTune = Annotated[bool, typer.Option("--no-tune", help="On a GPU or TPU, don't check the kernels first.")]
 ChipName = Annotated[str | None, typer.Option(help="A name such as h100, or GB,GB/s,TFLOP/s as in 80,3350,989.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, with memory and hours; train nothing.")]
 Chips = Annotated[int | None, typer.Option(help="With --dry-run, how many chips a run has.")]

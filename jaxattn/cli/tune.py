@@ -16,7 +16,7 @@ from jaxattn.errors import RunError
 from jaxattn.runtime import terminal
 
 CompileLimit = Annotated[float, typer.Option(help="The seconds that one may take to compile.")]
-RunLimit = Annotated[float, typer.Option(help="The seconds that one may take to be checked, or to be timed.")]
+RunLimit = Annotated[float, typer.Option(help="The seconds that one may take to run once, or to be timed.")]
 
 
 def tune(
@@ -24,7 +24,7 @@ def tune(
         str, typer.Argument(metavar="[CONFIG]", help="An architecture's or an ablation's name, or a YAML file.")
     ] = "default",
     overrides: Overrides = None,
-    again: Annotated[bool, typer.Option("--again", help="Also try the calls that have a record.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Also try the candidates that have a record.")] = False,
     compile_limit: CompileLimit = 300,
     run_limit: RunLimit = 60,
     as_json: AsJson = False,
@@ -51,7 +51,7 @@ def _show(call: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     cells = [
         [
             Candidate(row["backend"], row["options"]).label,
-            f"{1e3 * row['seconds']:,.3f} ms" if row["ok"] else "-",
+            f"{1e3 * row['seconds']:,.3f} ms" if row["seconds"] else "-",
             "chosen" if row["chosen"] else row["problem"] or "",
         ]
         for row in rows

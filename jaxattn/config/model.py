@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
-import jax
 import jax.numpy as jnp
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer, model_validator
 
@@ -13,6 +12,7 @@ from jaxattn.errors import InputError, unknown
 from jaxattn.layers.attention import QKNorm, check_kv_heads
 from jaxattn.layers.recurrent_mixer import DecayInit
 from jaxattn.layers.rope import RopeBase, RopeFraction, RopeScaling
+from jaxattn.ops import hardware
 from jaxattn.ops.backends import Backend
 
 
@@ -63,7 +63,7 @@ class ModelSettings(Section):
     def compute_dtype(self) -> jnp.dtype:
         """The type of activations. Weights are trained in float32."""
         if self.dtype == "auto":
-            return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+            return jnp.dtype("bfloat16" if hardware.has_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
 

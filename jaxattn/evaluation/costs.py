@@ -69,6 +69,8 @@ def cost(
     run = read_run_config(shape or config, changes).last_stage
     if run.model.vocab_size is None:
         run = run.with_vocab_size(tokenizer_for(run.data).vocab_size)
+    if device and run.model.dtype == "auto":
+        run = run.with_dtype(device.dtype)
     model, dense_model = Model.abstract(run), Model.abstract(run.with_mixers(kinds.dense))
     size, entry_bytes = formulas.bytes_of_a_number(model), _BYTES.get(asked.cache_dtype or "")
 
@@ -83,20 +85,24 @@ def cost(
         found |= {"weight_bytes": size * own.parameters} | own._asdict()
         found["total_bytes_per_token"] = read // asked.batch + own.decode_bytes_per_token
         found |= {f"dense_{name}": getattr(dense, name) for name in _COMPARED}
-        return found | (_on_chip(device, own, found["weight_bytes"], read, asked.batch) if device else {})
+        if device:
+            found |= _on_chip(device, run.model.dtype, own, found["weight_bytes"], read, asked.batch)
+        return found
 
     length = asked.length or (_PUBLISHED_LENGTH if shape else run.train.length)
     by_length = [figures(length // part) for part in (64, 16, 4, 1) if length >= part]
     return by_length[-1] | {"batch": asked.batch, "by_length": by_length}
 
 
-def _on_chip(chip: Chip, cost: formulas.Cost, weight_bytes: int, weights_read: int, batch: int) -> dict[str, Any]:
+def _on_chip(
+    chip: Chip, dtype: str, cost: formulas.Cost, weight_bytes: int, weights_read: int, batch: int
+) -> dict[str, Any]:
     """A roofline: a step takes at least as long as its reads, and as its arithmetic. What doesn't fit gets 0."""
     largest = max(int((chip.memory - weight_bytes) // max(cost.cache_bytes, 1)), 0)
 
     def bound(batch: int) -> float:
         reading = (weights_read + batch * cost.decode_bytes_per_token) / chip.bandwidth
-        return batch / max(reading, batch * cost.decode_flops_per_token / (chip.peak_flops or math.inf))
+        return batch / max(reading, batch * cost.decode_flops_per_token / (chip.peak_in(dtype) or math.inf))
 
     return {
         "largest_batch": largest,

@@ -4,8 +4,11 @@ A backend is a module beside the op's `api.py`. It has a function of the op's na
 the backend's options as keywords. It may also have these functions of the call:
 
 - `unsupported` lists what it can't do.
-- `unproven` lists what it has never been seen to do on hardware. `auto` then waits for `jaxattn tune` to prove it.
+- `unproven` lists what it has never been seen to do on hardware. `auto` then waits for tuning to prove it.
 - `options` lists the tile or chunk sizes that are worth trying, the default first.
+- `idle_options` lists those that have no effect on this call. A check would not reach their code, so they get none.
+
+An op offers its backends in the order in which they are likely to win.
 """
 
 import contextlib
@@ -32,7 +35,7 @@ class Choice(NamedTuple):
     options: Options
     reason: str
     call: Description
-    candidates: list[Candidate]  # what `jaxattn tune` would try; none if the backend was named
+    candidates: list[Candidate]  # what tuning can try, the likeliest winner first; none if the backend was named
 
 
 _choices: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("choices", default=None)
@@ -54,14 +57,16 @@ def dispatch(
 ) -> Any:
     """Runs `call` on the named backend or, for `auto`, on the best of `offered` that can take it here."""
     backends = _Backends(package, op, offered, call)
-    if is_named := backend != "auto":
-        options, reason = backends.checked(backend, options), "asked for by name"
+    is_named = backend != "auto"
+    if is_named:
+        options = backends.checked(backend, options)
+        reason = "asked for by name"
     elif options is not None:
         raise ValueError("backend_options need a backend by name, not auto")
     else:
-        backend, options, reason = backends.tuned() or backends.untuned()
+        backend, options, reason = backends.choose()
     if (choices := _choices.get()) is not None:
-        candidates = [] if is_named else backends.candidates()
+        candidates = [] if is_named else backends.candidates
         choices.append(Choice(op, backend, options, reason, backends.description, candidates))
     return _run(getattr(backends.module(backend), op), tuple(options.items()), call)
 
@@ -72,15 +77,11 @@ def _run(implementation: Callable[..., Any], options: tuple[tuple[str, int], ...
 
 
 class _Backends:
-    """Those of one op, as they bear on one call."""
+    """The backends of one op, as they bear on one call."""
 
     def __init__(self, package: str, op: str, offered: Sequence[Backend], call: Any) -> None:
         self._package, self._op, self._offered, self._call = package, op, offered, call
         self.description: Description = {"op": op} | call.describe()
-
-    @functools.cached_property
-    def _tried(self) -> list[Candidate]:
-        return record.look_up(self.description)
 
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self._package}.{name}")
@@ -111,40 +112,47 @@ class _Backends:
             raise ValueError(f"the {name} backend of {self._op} takes backend_options from {choices}, not {options}")
         return options or choices[0]
 
-    def tuned(self) -> tuple[str, Options, str] | None:
-        for backend, options, _, seconds, *_ in (candidate for candidate in self._tried if candidate.chosen):
-            # A verdict covers a range of sizes, and the backend may refuse the largest of them.
-            if seconds and not self._obstacles(backend) and options in self._options(backend):
-                count = sum(bool(candidate.ok) for candidate in self._tried)
-                return backend, options, f"tuned: at {1e3 * seconds:.3g} ms, the fastest of {count} that were right"
-        return None
+    @functools.cached_property
+    def candidates(self) -> list[Candidate]:
+        """Lists all that can run the call here, the likeliest winner first, with what tuning has found of each."""
+        usable = [name for name in self._offered if name != "reference" and not self._obstacles(name)]
+        candidates = [
+            Candidate(name, options)
+            for name in usable
+            for options in self._options(name)
+            if options not in self._ask(name, "idle_options")
+        ]
+        return record.with_outcomes(candidates, record.look_up(self.description))
 
-    def untuned(self) -> tuple[str, Options, str]:
-        """The first that is known to work on hardware, or else `xla`."""
-        passed_over: list[str] = []
-        for name in self._offered[: self._offered.index("xla")]:
-            why_not = (
-                self._obstacles(name)
-                or [f"jaxattn tune has not proved {what}" for what in self._unproven(name)]
-                or [f"failed in tuning ({x.problem})" for x in self._tried if x.backend == name and x.ok is False][:1]
-            )
-            if not why_not:
-                return name, self._options(name)[0], "; ".join(["not tuned", *passed_over])
-            passed_over.append(f"{name}: {', '.join(why_not)}")
-        options = self._options("xla")[0]
-        for wrong in (x for x in self._tried if x.wrong and (x.backend, x.options) == ("xla", options)):
+    def choose(self) -> tuple[str, Options, str]:
+        """Returns the backend that `auto` takes, its options, and the reason."""
+        untuned, passed_over = self._untuned()
+        chosen = record.best(self.candidates, untuned.label) or untuned
+        if chosen.wrong:
             raise ValueError(
-                f"jaxattn tune found no right backend for {self._op} on this chip (on xla, {wrong.problem}); "
+                f"jaxattn tune found no right backend for {self._op} on this chip (on xla, {chosen.problem}); "
                 "try jaxattn tune --again, or choose a backend by name"
             )
-        return "xla", options, "; ".join(["not tuned", *passed_over])
+        if chosen.ok and chosen.seconds:
+            count = sum(bool(candidate.seconds) for candidate in self.candidates)
+            reason = f"tuned: at {1e3 * chosen.seconds:.3g} ms, the fastest of {count} that were right"
+        elif chosen.ok:
+            reason = "checked on this chip"
+        else:
+            reason = "; ".join(["not tuned", *passed_over])
+        return chosen.backend, chosen.options, reason
 
-    def candidates(self) -> list[Candidate]:
-        """Each backend's default, starting with `xla`, and then the other options. `reference` is their judge."""
-        usable = [name for name in self._offered if name != "reference" and not self._obstacles(name)]
-        ranked = [
-            ((place, name != "xla"), Candidate(name, options))
-            for name in usable
-            for place, options in enumerate(self._options(name))
-        ]
-        return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
+    def _untuned(self) -> tuple[Candidate, list[str]]:
+        """Returns the default of the first backend that needs no check, and why each before it was passed over."""
+        passed_over = []
+        for name in self._offered:
+            own = [candidate for candidate in self.candidates if candidate.backend == name]
+            why_not = (
+                self._obstacles(name)
+                or [f"failed in tuning ({candidate.problem})" for candidate in own if candidate.ok is False][:1]
+                or [f"jaxattn tune has not proved {what}" for what in self._unproven(name)]
+            )
+            if name == "xla" or not why_not:
+                break
+            passed_over.append(f"{name}: {', '.join(why_not)}")
+        return own[0], passed_over

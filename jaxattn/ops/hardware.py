@@ -10,6 +10,11 @@ def compute_capability() -> float | None:
     return float(device.compute_capability) if "cuda" in device.client.platform_version else None
 
 
+def has_bfloat16() -> bool:
+    """Says whether the default device multiplies in bfloat16. A CPU, and a GPU before Ampere, only emulate that."""
+    return jax.default_backend() != "cpu" and (compute_capability() or 8) >= 8
+
+
 def platform_of(x: Array) -> str:
     """`cpu`, `gpu` or `tpu`: that of the array's mesh, which needn't be this machine's, or else the default one."""
     device = jax.typeof(x).sharding.mesh.abstract_device

@@ -1,4 +1,4 @@
-"""What `jaxattn tune` has found on this kind of chip: for each op call, the candidates that it tried.
+"""What tuning has found on this kind of chip: for each op call, the candidates that it tried.
 
 Each call has a file of its own, which is replaced whole. So writers need no lock, and damage costs one call.
 """
@@ -10,7 +10,7 @@ import json
 import platform
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,17 +29,50 @@ _LIBRARIES = "jax", "jaxlib", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "libtpu"
 
 
 class Candidate(NamedTuple):
+    """A backend with one of its options, and what is known of it for some call."""
+
     backend: str
     options: Options
-    ok: bool | None = None  # None if there was no time to try it
-    seconds: float | None = None  # of the forward and the backward pass
+    ok: bool | None = None  # None until a check has said something about the kernel itself
+    seconds: float | None = None  # of the forward and the backward pass, if it was timed
     problem: str | None = None
     wrong: bool = False  # as opposed to crashing or hanging
-    chosen: bool = False
+    timed_size: int = 1  # the `size_of` the call that was timed
 
     @property
     def label(self) -> str:
         return " ".join([self.backend, *(f"{name}={value}" for name, value in self.options.items())])
+
+
+def with_outcomes(candidates: Sequence[Candidate], tried: Sequence[Candidate]) -> list[Candidate]:
+    """Replaces each candidate by its entry in `tried`, if it has one."""
+    outcomes = {candidate.label: candidate for candidate in tried}
+    return [outcomes.get(candidate.label, candidate) for candidate in candidates]
+
+
+def fastest(candidates: Sequence[Candidate]) -> Candidate | None:
+    """Returns the fastest candidate that is right and was timed. They may have been timed at different batches."""
+    timed = [candidate for candidate in candidates if candidate.ok and candidate.seconds]
+    return min(timed, key=lambda candidate: (candidate.seconds or 0) / candidate.timed_size, default=None)
+
+
+def best(candidates: Sequence[Candidate], untuned: str) -> Candidate | None:
+    """Returns the likeliest candidate that may run, unless a rival has been timed faster.
+
+    The candidates come likeliest first. One may run if it has passed its check. So may the one labelled `untuned`,
+    which is what runs without any tuning, until it has failed.
+    """
+    for candidate in candidates:
+        if candidate.ok:
+            return fastest(candidates) if candidate.seconds else candidate
+        if candidate.ok is None and candidate.label == untuned:
+            return candidate
+    return None
+
+
+def size_of(call: Description) -> int:
+    """Returns the tokens times the heads. The times of calls that share a verdict are about in this proportion."""
+    return call["batch"] * call["length"] * call.get("heads", 1)
 
 
 def label_of(call: Description) -> str:
@@ -69,21 +102,30 @@ def folder_of(setting: dict[str, str]) -> Path:
 
 
 def key_of(call: Description) -> str:
-    """Calls share a verdict whatever their batch, if their lengths round up to the same power of two."""
-    rounded = {name: (call[name] - 1).bit_length() for name in ("length", "keys") if name in call}
-    return f"{call['op']}-{_digest(call | rounded | {'batch': None})}"
+    """Names the verdict that a call reads. Calls share one if they differ only in what leaves the kernel as it is."""
+    shared = call | {"batch": None}
+    for name in ("length", "keys", "window"):
+        if call.get(name):
+            shared[name] = 1 << (call[name] - 1).bit_length()
+    # Groups of heads are as independent as sequences are, except in the indexer's loss, which averages over them.
+    if "heads" in call and call["op"] != "indexer_loss":
+        shared |= {"heads": call["heads"] // call["key_heads"], "key_heads": 1}
+    if call.get("softcap"):
+        shared["softcap"] = True
+    return f"{call['op']}-{_digest(shared)}"
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def write(folder: Path, call: Description, candidates: list[Candidate]) -> None:
+def write(folder: Path, call: Description, candidates: Sequence[Candidate]) -> None:
     rows = [candidate._asdict() for candidate in candidates]
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".partial", delete=False) as file:
+    with tempfile.NamedTemporaryFile("w", dir=folder, suffix=".partial", delete_on_close=False) as file:
         json.dump({"call": call, "candidates": rows, "digest": _digest(rows)}, file, indent=2)
-    Path(file.name).replace(folder / f"{key_of(call)}.json")
+        file.close()
+        Path(file.name).replace(folder / f"{key_of(call)}.json")
 
 
 def read(folder: Path, key: str) -> list[Candidate] | None:
@@ -97,12 +139,11 @@ def read(folder: Path, key: str) -> list[Candidate] | None:
 
 
 def seconds_a_token(folder: Path, call: Description) -> float | None:
-    """Of the chosen candidate, for both passes."""
-    for candidate in read(folder, key_of(call)) or []:
-        if candidate.chosen and candidate.seconds:
-            timed = json.loads((folder / f"{key_of(call)}.json").read_bytes())["call"]
-            return candidate.seconds / (timed["batch"] * timed["length"])
-    return None
+    """Returns what both passes take on the fastest candidate, or None if none was timed."""
+    winner = fastest(read(folder, key_of(call)) or [])
+    if winner is None or winner.seconds is None:
+        return None
+    return winner.seconds / winner.timed_size * call.get("heads", 1)
 
 
 def read_all() -> Verdicts:

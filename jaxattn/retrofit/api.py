@@ -32,9 +32,10 @@ from jaxattn.retrofit.inheritance import inherit
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json, write_json, write_whole
 from jaxattn.training import memory
+from jaxattn.training.forecast import Work, untuned_seconds
 from jaxattn.training.preflight import backend_choices
 from jaxattn.training.trainer import Trainer
-from jaxattn.tuning.api import tune_before_a_run
+from jaxattn.tuning.first_run import check_kernels
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def retrofit(
         data: Text to learn from. By default a run's own.
         overrides: `full_layers`, `model.window`, and keys of `mixers`, `indexer`, `warm_up`, `data` and `train`.
         to: An architecture's name.
-        tune: On a GPU or a TPU, whether to tune the kernels first, for three minutes at most.
+        tune: On a GPU or a TPU, whether to first check the kernels that haven't been checked on it.
 
     Returns:
         The count of `indexers`, with their mean `kl_before` and `kl_after`; that of `new_mixers`, with `error_before`
@@ -71,13 +72,16 @@ def retrofit(
         raise InputError("a retrofit needs a local folder for --out")
     source = find_source(model)
     config = read_retrofit(source, data, overrides, to)
-    if tune:
-        tune_before_a_run([config.run()])
     job = Retrofit(source, config, Path(out).expanduser())
+    if tune:
+        check_kernels(job.warm_up_left)
     weights, result = job.warm_up()
     if config.trains_everything:
-        for warning in (trainer := job.trainer()).warnings:
+        trainer = job.trainer()
+        for warning in trainer.warnings:
             log.warning(warning)
+        if tune and (checked := check_kernels(trainer.work_left)):
+            trainer.choose_backends(checked)
         result |= trainer.run(initial=lambda: weights, caption="training everything")
     return result
 
@@ -106,6 +110,19 @@ class Retrofit:
 
     def trainer(self) -> Trainer:
         return Trainer(memory.fitted_here(self._config, self._retrofit.given), self._corpus, self._folder.path)
+
+    def warm_up_left(self) -> Work:
+        """A new mixer learns from one sequence at a time. An indexer learns without the ops."""
+        lengths = np.arange(1.0, self._all.train.length + 1)
+        flops = 0.0
+        for layer, new in self._retrofit.new.items():
+            if not kinds.has_softmax(new) and not self._student_path(layer).exists():
+                flops += self._settings.steps * np.sum(self._abstract.mixers[layer].train_flops(lengths, "train"))
+        one_sequence = self._all.train.replace(batch=1, sequence_shards=1)
+        return Work([self._all.replace(train=one_sequence)] if flops else [], untuned_seconds(flops, self._all))
+
+    def _student_path(self, layer: int) -> Path:
+        return self._kept / f"layer-{layer}.safetensors"
 
     def warm_up(self) -> tuple[Weights, dict[str, Any]]:
         """All of the new model's weights, and the losses. Unless all is then trained, they are saved as step 0."""
@@ -186,7 +203,8 @@ class Retrofit:
         inputs = enumerate(model.mixer_inputs(batches))  # runs only as far as a layer that is still to do
         with terminal.Progress("warm-up") as progress:
             for done, layer in enumerate(layers, 1):
-                if not (path := self._kept / f"layer-{layer}.safetensors").exists():
+                path = self._student_path(layer)
+                if not path.exists():
                     x = jnp.stack(next(x for reached, x in inputs if reached == layer))
                     segment_ids = np.stack([batch.segment_ids for batch in batches])
                     write_whole(path, safetensors.numpy.save(self._distilled(model, layer, x, segment_ids)))

@@ -11,13 +11,23 @@ class Chip(NamedTuple):
     name: str
     memory: float  # bytes
     bandwidth: float  # bytes a second
-    peak_flops: float | None = None  # a second, for dense 16-bit products
+    peak_flops: float | None = None  # a second, for dense products in `dtype`
     kind: str | None = None  # a pattern that finds it in JAX's name for a device
+    dtype: str = "bfloat16"  # what `model.dtype=auto` is on it
+
+    @property
+    def is_tpu(self) -> bool:
+        return "tpu" in (self.kind or "")
+
+    def peak_in(self, dtype: str) -> float | None:
+        """Returns the FLOPs a second. On a GPU, JAX multiplies float32 as TF32, which has half the speed."""
+        uses_tf32 = dtype == "float32" and self.dtype == "bfloat16" and self.kind and not self.is_tpu
+        return self.peak_flops / 2 if self.peak_flops and uses_tf32 else self.peak_flops
 
     @property
     def training_memory(self) -> float:
         """On a GPU, JAX takes three quarters unless it is told otherwise."""
-        return self.memory * (1 if "tpu" in (self.kind or "") else 0.75)
+        return self.memory * (1 if self.is_tpu else 0.75)
 
     def is_called(self, device_kind: str) -> bool:
         return bool(self.kind and re.search(rf"\b{self.kind}\b", re.sub(r"\W+", "-", device_kind.lower())))
@@ -26,7 +36,7 @@ class Chip(NamedTuple):
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("t4", 16e9, 320e9, 65e12, "t4"),
+        Chip("t4", 16e9, 320e9, 8.1e12, "t4", "float32"),  # its tensor cores take neither bfloat16 nor TF32
         Chip("l4", 24e9, 300e9, 121e12, "l4"),
         Chip("l40s", 48e9, 864e9, 362e12, "l40s"),
         Chip("a100-40gb", 40e9, 1555e9, 312e12, "a100.*40gb"),
@@ -39,6 +49,11 @@ CHIPS = {
         Chip("v6e", 32e9, 1640e9, 918e12, "tpu-v6-lite"),
     )
 }
+
+
+def chip_called(device_kind: str) -> Chip | None:
+    """Finds a chip by JAX's name for the device."""
+    return next((chip for chip in CHIPS.values() if chip.is_called(device_kind)), None)
 
 
 def read_chip(text: str) -> Chip:

@@ -8,7 +8,7 @@ import platform
 import jax
 import psutil
 
-from jaxattn.runtime.hosts import devices_are_open
+from jaxattn.runtime.hosts import devices_are_open, usable_cpus
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def prepare_cpu(batch: int) -> None:
 def _split_cores(batch: int) -> None:
     """XLA spreads small operations badly, so each core gets its own sequences. A count that the user has set stays."""
     if jax.config.jax_num_cpu_devices <= 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        most = min(psutil.cpu_count(logical=False) or 1, _MOST_DEVICES)
+        most = min(psutil.cpu_count(logical=False) or 1, usable_cpus(), _MOST_DEVICES)
         count = max(count for count in range(1, most + 1) if batch % count == 0)
         if not devices_are_open():
             jax.config.update("jax_num_cpu_devices", count)

@@ -2,18 +2,20 @@
 
 import contextvars
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
 from jaxattn.errors import InputError, RunError
 
-_PATIENCE = 600  # seconds, since the first host may tune its kernels before it joins
+_PATIENCE = 600  # seconds for all hosts to start
+_A_YEAR = 365 * 24 * 3600 * 1000  # milliseconds
 
 
 # While the first host works alone, the others are waiting for its answer, and can't take part in anything.
@@ -23,6 +25,11 @@ _is_alone = contextvars.ContextVar("is_alone", default=False)
 def devices_are_open() -> bool:
     """Every public way to ask JAX would open them."""
     return xla_bridge.backends_are_initialized()
+
+
+def usable_cpus() -> int:
+    """Counts the CPUs that this process may run on. Slurm and containers give it fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def check_cluster(coordinator: str | None, hosts: int | None, host: int | None) -> None:
@@ -78,11 +85,18 @@ def on_first[Value](function: Callable[[], Value]) -> Value:
             reply = json.dumps({"value": context.run(function)}).encode()
         except (InputError, RunError, OSError) as error:
             reply = json.dumps({"error": str(error), "of_input": isinstance(error, InputError)}).encode()
+    _wait_for_all()
     padded = np.frombuffer(reply.ljust(greatest(len(reply))), np.uint8)
     message = json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
     if "error" in message:
         raise (InputError if message["of_input"] else RunError)(message["error"])
     return message["value"]
+
+
+def _wait_for_all() -> None:
+    """Waits for as long as the other hosts live. A collective would time out, and would keep the devices busy."""
+    if client := distributed.global_state.client:  # a TPU slice can do without one
+        client.wait_at_barrier("jaxattn", _A_YEAR)
 
 
 def check_agreed(settings: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a dry run says of a run: its size, and for each stage the memory on a chip and the hours."""
+"""What can be foretold of a run: its size, and for each stage the memory on a chip and the hours."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -14,13 +14,42 @@ from jaxattn.model.cost import other_flops, parameters
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices
 from jaxattn.ops import record
-from jaxattn.runtime.chips import CHIPS, Chip, read_chip
+from jaxattn.runtime.chips import Chip, chip_called, read_chip
 from jaxattn.runtime.user_cache import user_cache
 from jaxattn.training import memory
 from jaxattn.training.plan import Plan, Stage
 from jaxattn.training.preflight import check_hardware, op_calls
 
 SHARE_OF_PEAK = 0.35  # what well-tuned runs of dense models of this size reach
+# These two are guesses, which only decide whether a run is long enough to repay checking its kernels.
+_UNTUNED_SHARE_OF_PEAK = 0.05
+_USUAL_PEAK = 100e12
+
+
+class Work(NamedTuple):
+    """The runs that are about to train, fitted to memory, and about how long they would take without tuning."""
+
+    configs: list[RunConfig]
+    seconds: float
+
+
+def untuned_seconds(flops: float, config: RunConfig) -> float:
+    """Estimates how long this machine's devices would take over that many FLOPs of a run, on untuned backends."""
+    chip = chip_called(jax.local_devices()[0].device_kind)
+    peak = chip.peak_in(config.model.compute_dtype.name) if chip else None
+    return flops / (_UNTUNED_SHARE_OF_PEAK * (peak or _USUAL_PEAK) * jax.device_count())
+
+
+def seconds_left(plan: Plan, steps_done: int = 0) -> float:
+    """Estimates how long the rest of a run would take here, on untuned backends."""
+    total = 0.0
+    for stage in plan.stages:
+        share_left = min(max((stage.end - steps_done) / (stage.end - stage.begin), 0), 1)
+        if plan.config.seconds:
+            total += share_left * stage.share * plan.config.seconds
+        else:
+            total += share_left * untuned_seconds(stage.expected_flops, stage.config)
+    return total
 
 
 class Machine(NamedTuple):
@@ -37,7 +66,7 @@ class Machine(NamedTuple):
             raise InputError(f"--chips can't be {count}; it must be at least 1")
         if chip is not None:
             return cls(named := read_chip(chip), count or 1, named.training_memory, is_here=False)
-        known = next((each for each in CHIPS.values() if each.is_called(jax.local_devices()[0].device_kind)), None)
+        known = chip_called(jax.local_devices()[0].device_kind)
         return cls(known, count or jax.device_count(), memory.capacity(Devices()), is_here=True)
 
     @property
@@ -55,8 +84,8 @@ class Machine(NamedTuple):
 
 def forecast(config: RunConfig, given: Container[str], model: Model, plan: Plan, machine: Machine) -> dict[str, Any]:
     """`refusal` is what the trainer would say. Hours are None where they can't be told."""
-    if not machine.is_here and config.model.dtype == "auto":
-        config = config.replace(model=config.model.replace(dtype="bfloat16"))
+    if machine.chip and config.model.dtype == "auto":
+        config = config.with_dtype(machine.chip.dtype)
     footprint, stages, refusal = memory.Footprint(config), [], None
     config = footprint.fitted(config, given, machine.chips, machine.capacity)
     for stage, own in zip(plan.stages, config.stage_configs, strict=True):
@@ -89,9 +118,10 @@ def _spending(stage: Stage, config: RunConfig, model: Model, machine: Machine) -
         }
     flops = stage.share * train.flops if train.flops and not train.continue_from else stage.expected_flops
     spent = {"steps": stage.end - stage.begin, "tokens": stage.tokens, "flops": flops}
-    if not (machine.chip and machine.chip.peak_flops):
+    peak = machine.chip.peak_in(config.model.dtype) if machine.chip else None
+    if peak is None:
         return spent | {"hours": None, "hours_from": None}
-    speed = SHARE_OF_PEAK * machine.chip.peak_flops
+    speed = SHARE_OF_PEAK * peak
     seconds, origin = flops / speed, "peak"
     if (of_ops := _seconds_in_ops(config, model, machine.tuning_record)) is not None:
         products = other_flops(model) + sum(map(projection_flops, model.mixers))

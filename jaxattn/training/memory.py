@@ -122,12 +122,13 @@ def capacity(devices: Devices) -> int:
     return (local[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total // len(local)
 
 
-def fitted_here(config: RunConfig, given: Container[str]) -> RunConfig:
+def fitted_here(config: RunConfig, given: Container[str], *, quiet: bool = False) -> RunConfig:
     """All hosts take the choice that the one with the least memory would make."""
     mebibytes = -hosts.greatest(-(capacity(Devices()) >> 20))
     found = Footprint(config).fitted(config, given, jax.device_count(), mebibytes << 20)
     before = config.flat()
-    if chosen := [f"{key}={value}" for key, value in found.flat().items() if value != before.get(key)]:
+    chosen = [f"{key}={value}" for key, value in found.flat().items() if value != before.get(key)]
+    if chosen and not quiet:
         log.info("To fit in memory, this run takes %s", " and ".join(chosen))
     return found
 

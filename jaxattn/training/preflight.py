@@ -1,6 +1,7 @@
 """What can be learned about a run by tracing it, before anything is compiled."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,12 @@ def is_built_in_on_auto(config: RunConfig) -> bool:
     )
 
 
+def sequences_on_a_device(config: RunConfig, devices: int) -> int:
+    """Returns the batch that an op is called with: one device's share of a micro-batch."""
+    sharers = max(devices // config.train.sequence_shards, 1)
+    return math.ceil(config.train.micro_batch / sharers)
+
+
 def op_calls(config: RunConfig, model: Model, sequences: int, phases: Sequence[Phase] = ()) -> dict[str, list[Choice]]:
     """For each mixer, the distinct calls that it makes in training, and what runs them."""
     shape = sequences, config.train.length
@@ -64,17 +71,17 @@ def op_calls(config: RunConfig, model: Model, sequences: int, phases: Sequence[P
                     jax.eval_shape(functools.partial(apply, phase), model.mixers[config.layers.index(name)], x)
         except ValueError as refusal:
             raise InputError(f"mixer {name!r}: {refusal}") from refusal
-        found[name] = list({(record.key_of(choice.call), choice.backend): choice for choice in choices}.values())
+        found[name] = list({(record.label_of(choice.call), choice.backend): choice for choice in choices}.values())
     return found
 
 
-def backend_choices(config: RunConfig, model: Model) -> list[dict[str, Any]]:
+def backend_choices(config: RunConfig, model: Model, devices: int = 1) -> list[dict[str, Any]]:
     """What `run.json` says of each call: the layers that make it, the backend that it gets, and why."""
     found = [
         {"mixer": name, "layers": [index for index, layer in enumerate(config.layers) if layer == name]}
         | {field: getattr(choice, field) for field in ("op", "backend", "options", "reason", "call")}
         for stage in config.stage_configs
-        for name, choices in op_calls(stage, model, stage.train.micro_batch).items()
+        for name, choices in op_calls(stage, model, sequences_on_a_device(stage, devices)).items()
         for choice in choices
     ]
     return list({repr(choice): choice for choice in found}.values())

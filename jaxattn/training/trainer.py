@@ -27,9 +27,11 @@ from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import Devices
 from jaxattn.ops import record
 from jaxattn.runtime import hosts, signals
+from jaxattn.runtime.compilation_cache import kept_on_disk
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
+from jaxattn.training.forecast import Work, seconds_left
 from jaxattn.training.metrics import NOTHING_SPENT, Line, MetricsLog, metrics_until
 from jaxattn.training.plan import Earlier, Plan, Stage, make_plan, stored_plan
 from jaxattn.training.scores import scores, validation_scores
@@ -73,23 +75,35 @@ class Trainer:
         for stage, mesh in zip(stages, meshes, strict=True):
             memory.check_estimate(stage, mesh)
         self.model = Model.abstract(config)
-        with record.pinned(known := hosts.on_first(self._known_verdicts)):
-            self.backends = preflight.backend_choices(config, self.model)
-        self._verdicts = {key: known.get(key, []) for key in (record.key_of(each["call"]) for each in self.backends)}
-        self._steppers = [shared_stepper(*each, self._verdicts) for each in zip(stages, meshes, strict=True)]
+        self._meshes = meshes
+        self.choose_backends({})
         self._earlier = Earlier() if self.folder.checkpoints().steps() else earlier_run(config)
         self.plan = self._stored_plan() or make_plan(config, self.model, corpus, self._earlier)
         corpus.sequences("test", stages[-1].train)  # a task refuses a length that doesn't suit it
         self.warnings = preflight.span_warnings(config, [stage.sequences for stage in self.plan.stages])
 
+    def choose_backends(self, checked: record.Verdicts) -> None:
+        """Settles what runs each op call, from the first host's record and from what has just been `checked`."""
+        known = hosts.on_first(self._known_verdicts) | checked
+        with record.pinned(known):
+            self.backends = preflight.backend_choices(self.config, self.model, self._meshes[0].mesh.size)
+        keys = [record.key_of(choice["call"]) for choice in self.backends]
+        self._verdicts = {key: known.get(key, []) for key in keys}
+        stages = zip(self.config.stage_configs, self._meshes, strict=True)
+        self._steppers = [shared_stepper(stage, mesh, self._verdicts) for stage, mesh in stages]
+
     def _known_verdicts(self) -> record.Verdicts:
-        """What tuning has found. A resumed run keeps its own, since another tile size would round differently."""
+        """Returns what tuning has found, now or when this run began."""
         stored = self.folder.record().get("tuning", {}) if self._is_resumed else {}
         kept = stored["verdicts"] if stored.get("setting") == record.setting() else {}
-        # Only a CPU repeats its bits, so elsewhere a run that began untuned takes up what has been found since.
-        return record.read_all() | {
-            key: tried for key, tried in kept.items() if tried or jax.default_backend() == "cpu"
-        }
+        # A CPU repeats its bits, and another tile size would round differently. Elsewhere the latest findings count.
+        return record.read_all() | kept if jax.default_backend() == "cpu" else kept | record.read_all()
+
+    def work_left(self) -> Work:
+        steps_done = 0
+        if self._is_resumed:
+            steps_done = self.plan.steps if self.folder.result() else max(self.folder.checkpoints().steps(), default=0)
+        return Work([self.config], seconds_left(self.plan, steps_done))
 
     def _stored_plan(self) -> Plan | None:
         if not self.folder.holds(self.config, self.corpus):
@@ -110,10 +124,13 @@ class Trainer:
             log.info("%s had finished, but %s", self.folder.path, reason)
         for note in self.corpus.notes:
             log.info("%s", note)
+        log.info("%s: on %s, in %s", self.folder.path.name, self._meshes[0], self.config.model.compute_dtype.name)
         for line in preflight.backend_summary(self.backends):
             log.info("%s: %s", self.folder.path.name, line)
         with contextlib.ExitStack() as stack:
             stack.enter_context(record.pinned(self._verdicts))
+            if jax.process_count() == 1:  # hosts compile in step, and hang if only some find a program on their disk
+                stack.enter_context(kept_on_disk())
             hosts.on_first(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
             progress = stack.enter_context(Progress(caption or self.folder.path.name))
             progress.update(0, None, "compiling", milestone=False)

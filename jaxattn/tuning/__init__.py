@@ -1,4 +1,4 @@
-"""Checks and times the ops' backends on this chip, so that `backend="auto"` takes the fastest that is right."""
+"""Checks and times the ops' backends on this chip, so that `backend="auto"` takes the best that is right."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

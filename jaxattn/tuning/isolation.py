@@ -1,7 +1,10 @@
-"""Runs each job in a process of its own, so that a hang or a crash costs only that job.
+"""Runs jobs side by side, each in a process of its own, so that a hang or a crash costs only that job.
 
-A job is a generator function that can be pickled. Up to its first `yield` it compiles, side by side with others. After
-that it has the machine to itself, and what it yields is gathered into its row.
+A job is a generator function that can be pickled. What it yields is gathered into its row. Up to its first result it
+compiles, beside other jobs. Then it waits for its turn, and runs alone.
+
+A job may also yield `{"doing": ...}`, which is no result. While it does anything but `COMPILING` or `RUNNING`, what
+goes wrong is not the fault of the kernel that it is about.
 """
 
 import contextlib
@@ -10,25 +13,33 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.errors import RunError
+from jaxattn.errors import RunError, is_out_of_memory
 from jaxattn.ops import record
 from jaxattn.ops.hardware import compute_capability
+from jaxattn.runtime import hosts
 
+# A job that fails gets a `problem`. It is `inconclusive` if that says nothing of the kernel, and has `no_room` if a
+# process that held more of the device might have done it.
 Row = dict[str, Any]
 Job = Callable[[], Iterator[Row]]
 
-_MOST_AT_ONCE = 16  # each holds a context in the GPU's memory
+COMPILING, RUNNING = "compiling", "running"
+_OPENING = "opening the chip"
+
+_MOST_AT_ONCE = 16
+_BYTES_A_CHILD = 2 << 30  # of a GPU, for its context and for what the compiler tries out
 _processes = multiprocessing.get_context("spawn")  # JAX doesn't survive a fork
 _ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # leaves room for the other jobs
@@ -37,20 +48,54 @@ _ENVIRONMENT = {
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
     "TPU_VISIBLE_CHIPS": "0",
 }
+_INHERITED_SETTINGS = "jax_enable_compilation_cache", "jax_compilation_cache_dir", "jax_compilation_cache_max_size"
+# These come from outside a process. SIGKILL is how Linux ends one when the host runs out of memory.
+_OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGXFSZ"
+# How XLA and NVIDIA's libraries word it. Running out of a kernel's own fast memory is the kernel's fault.
+_NO_DEVICE_MEMORY = re.compile(r"out.of.memory|alloc\w*_failed|library initialization failed", re.IGNORECASE)
+_FAST_MEMORY = re.compile(r"vmem|smem|shared memory", re.IGNORECASE)
+_NO_DISK = re.compile(r"No space left|quota exceeded")
 
 
 class Chip(NamedTuple):
     platform: str
     compute_capability: float | None
     setting: dict[str, str]
+    card: int = 0  # which of the host's GPUs it is
 
     @classmethod
     def here(cls) -> "Chip":
-        return cls(jax.default_backend(), compute_capability(), record.setting())
+        card = jax.local_devices()[0].local_hardware_id or 0
+        return cls(jax.default_backend(), compute_capability(), record.setting(), card)
+
+    def opened(self) -> Iterator[Row]:
+        """Opens this one card in a job's process. JAX may fall back to the CPU, which would check nothing."""
+        yield {"doing": _OPENING}
+        if not hosts.devices_are_open():
+            jax.config.update("jax_cuda_visible_devices", str(self.card))
+        if record.setting() != self.setting:
+            raise RunError(f"the job got a {record.setting()['chip']}, not the {self.setting['chip']}")
+        yield {"doing": "drawing the inputs"}
 
     def jobs_at_once(self) -> int:
-        """Only one process can hold a TPU."""
-        return 1 if self.platform == "tpu" else min(os.cpu_count() or 1, _MOST_AT_ONCE)
+        """Counts the processes that can work on the chip beside this one. Only one can hold a TPU."""
+        if self.platform == "tpu":
+            return 0 if hosts.devices_are_open() else 1
+        if self.platform == "gpu" and hosts.devices_are_open():
+            return min(threads_at_once(), _unreserved_bytes() // _BYTES_A_CHILD)
+        return threads_at_once()
+
+
+def threads_at_once() -> int:
+    return min(hosts.usable_cpus(), _MOST_AT_ONCE)
+
+
+def _unreserved_bytes() -> int:
+    """Estimates what this process has left of its GPU. JAX tells only of the share that it may take."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+    limit = memory.get("bytes_limit", 0)
+    return max(int(limit / share) - memory.get("pool_bytes", limit), 0)
 
 
 def _chip() -> Iterator[Row]:
@@ -65,21 +110,191 @@ def find_chip(limit: float = 120) -> Chip:
     return row["chip"]
 
 
-def _serve(job: Job, parent: Connection) -> None:
+def as_compiled(
+    jobs: Iterable[Job],
+    at_once: int,
+    compile_limit: float,
+    run_limit: float,
+    deadline: float = math.inf,
+    *,
+    in_threads: bool = False,
+) -> Iterator[tuple[int, Row]]:
+    """Runs each job as soon as it has compiled, and yields its number and its row.
+
+    `deadline` is a reading of `time.monotonic`. With `in_threads`, the jobs stay in this process, which then shares
+    their crashes.
+    """
+    waiting = list(enumerate(jobs))
+    workers: dict[int, _Worker] = {}
+    with contextlib.ExitStack() as stack:
+        while waiting or workers:
+            while waiting and len(workers) < at_once:
+                number, job = waiting.pop(0)
+                workers[number] = stack.enter_context(_Worker(job, compile_limit, run_limit, deadline, in_threads))
+            patience = min(worker.seconds_left for worker in workers.values())
+            connection.wait([worker.pipe for worker in workers.values()], patience)
+            for number, worker in list(workers.items()):
+                while worker.is_compiling and (worker.pipe.poll() or not worker.seconds_left):
+                    worker.listen()
+                if not worker.is_compiling:
+                    yield number, workers.pop(number).finish()
+
+
+def in_turn(
+    jobs: Iterable[Job],
+    at_once: int,
+    compile_limit: float,
+    run_limit: float,
+    deadline: float = math.inf,
+    *,
+    in_threads: bool = False,
+) -> Iterator[Row]:
+    """Yields each job's row, in order. It suits timings, since no job runs while another compiles."""
+    for batch in itertools.batched(jobs, at_once):
+        with contextlib.ExitStack() as stack:
+            workers = [
+                stack.enter_context(_Worker(job, compile_limit, run_limit, deadline, in_threads)) for job in batch
+            ]
+            for worker in workers:
+                while worker.is_compiling:
+                    worker.listen()
+            for worker in workers:
+                yield worker.finish()
+
+
+class _Worker(contextlib.AbstractContextManager):
+    """Starts one job, and gathers its row."""
+
+    def __init__(self, job: Job, compile_limit: float, run_limit: float, deadline: float, in_a_thread: bool) -> None:
+        self._compile_limit = compile_limit
+        self._run_limit = run_limit
+        self._deadline = deadline
+        self._row: Row = {}
+        self._doing = "starting"
+        self._last_heard = time.monotonic()
+        self._process: Any = None
+        self._has_ended = False
+        self.is_compiling = True
+        self.pipe, theirs = _processes.Pipe()
+        if not self.seconds_left:
+            theirs.close()
+            self._give_up()
+        elif in_a_thread:
+            threading.Thread(target=_serve, args=(job, theirs), daemon=True).start()
+        else:
+            settings = {name: getattr(jax.config, name) for name in _INHERITED_SETTINGS}
+            self._process = _processes.Process(target=_serve_in_a_child, args=(job, theirs, settings))
+            with _script_hidden(unless=b"__main__" in pickle.dumps(job)):
+                self._process.start()
+            theirs.close()  # or its death wouldn't close the pipe
+
+    def __exit__(self, *exception: object) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.join()
+        self.pipe.close()  # which ends a thread at its next message
+
+    @property
+    def _limit(self) -> float:
+        return self._run_limit if self._doing == RUNNING else self._compile_limit
+
+    @property
+    def seconds_left(self) -> float:
+        """Returns how long its next message may take. A thread can't be stopped, so its kernel gets all of its time."""
+        ends = self._last_heard + self._limit
+        if self._process or self._doing != RUNNING:
+            ends = min(ends, self._deadline)
+        return max(ends - time.monotonic(), 0)
+
+    def listen(self) -> None:
+        """Waits for the job's next message, and takes it in."""
+        try:
+            if not self.pipe.poll(self.seconds_left):
+                return self._give_up()
+            message = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            return self._note_crash()
+        self._last_heard = time.monotonic()
+        if message is None or "problem" in message:
+            self._end(message or {})
+        elif "doing" in message:
+            self._doing = message["doing"]
+        else:
+            self._row |= message
+            self.is_compiling = False
+
+    def finish(self) -> Row:
+        """Gives the job its turn, and returns its row."""
+        if not self._has_ended:
+            self._doing = RUNNING
+            self._last_heard = time.monotonic()
+            with contextlib.suppress(ConnectionError):  # it died while it waited, which `listen` reports
+                self.pipe.send("your turn")
+        while not self._has_ended:
+            self.listen()
+        self.__exit__()
+        return self._row
+
+    def _give_up(self) -> None:
+        if time.monotonic() < self._last_heard + self._limit:
+            self._end({"problem": "the time ran out", "inconclusive": True})
+        elif self._doing == RUNNING:
+            self._end({"problem": f"stopped after {self._limit:g} s of running", "hung": True})
+        else:  # how long a compiler takes depends on what else the machine is doing
+            self._end({"problem": f"stopped after {self._limit:g} s of {self._doing}", "inconclusive": True})
+
+    def _note_crash(self) -> None:
+        self._process.join(self._limit)
+        code = self._process.exitcode or 0
+        problem = f"crashed while {self._doing}: {signal.strsignal(-code) if code < 0 else f'status {code}'}"
+        is_from_outside = code < 0 and signal.Signals(-code).name in _OUTSIDE_SIGNALS
+        self._end({"problem": problem, "inconclusive": True} if is_from_outside else {"problem": problem})
+
+    def _end(self, last: Row) -> None:
+        self._row |= last
+        if "problem" in last and "wrong" not in last and self._doing not in (COMPILING, RUNNING):
+            self._row["inconclusive"] = True
+            if self._doing == _OPENING:
+                self._row["no_room"] = True
+        self._has_ended = True
+        self.is_compiling = False
+        if self._process:
+            self._process.kill()
+
+
+def _serve(job: Job, parent: connection.Connection) -> None:
+    """Sends the parent all that the job yields, and then None."""
+    with parent, contextlib.suppress(ConnectionError, EOFError):  # the parent has given up on it
+        has_turn = False
+        for message in _messages(job):
+            parent.send(message)
+            if not has_turn and "doing" not in message:
+                has_turn = bool(parent.recv())
+        parent.send(None)
+
+
+def _messages(job: Job) -> Iterator[Row]:
+    try:
+        yield {"doing": COMPILING}
+        yield from job()
+    except Exception as error:  # a kernel or a peer may raise anything
+        text = str(error).strip()
+        row: Row = {"problem": f"{type(error).__name__}: {text.partition('\n')[0][:300]}"}
+        if isinstance(error, OSError | MemoryError) or _NO_DISK.search(text):
+            row["inconclusive"] = True
+        elif (is_out_of_memory(error) or _NO_DEVICE_MEMORY.search(text)) and not _FAST_MEMORY.search(text):
+            row |= {"inconclusive": True, "no_room": True}
+        yield row
+
+
+def _serve_in_a_child(job: Job, parent: connection.Connection, settings: dict[str, Any]) -> None:
     os.environ.update(_ENVIRONMENT)
+    for name, value in settings.items():
+        jax.config.update(name, value)
     os.dup2(2, 1)  # the parent's standard output may be JSON
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops this
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    try:
-        steps = job()
-        parent.send(next(steps))
-        parent.recv()
-        for found in steps:
-            parent.send(found)
-    except Exception as error:  # a kernel or a peer may raise anything
-        first_line = str(error).strip().partition("\n")[0]
-        parent.send({"problem": f"{type(error).__name__}: {first_line[:300]}"})
-    parent.send(None)
+    _serve(job, parent)
 
 
 def _end_with_parent() -> None:
@@ -98,69 +313,3 @@ def _script_hidden(unless: bool) -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = script
-
-
-class _Worker:
-    def __init__(self, job: Job, deadline: float) -> None:
-        self.row: Row = {}
-        self.deadline = deadline
-        self.pipe, theirs = _processes.Pipe()
-        self.process = _processes.Process(target=_serve, args=(job, theirs))
-        with _script_hidden(unless=b"__main__" in pickle.dumps(job)):
-            self.process.start()
-        theirs.close()  # or its death wouldn't close the pipe
-
-    def hear(self, doing: str, limit: float, since: float) -> bool:
-        """Adds its next message to the row. Stops it, and gives False, if it has no more to say."""
-        try:
-            if not self.pipe.poll(max(min(since + limit, self.deadline) - time.monotonic(), 0)):
-                stopped = {"problem": f"stopped after {limit:g} s of {doing}"}
-                self.row |= stopped if since + limit <= self.deadline else _out_of_time()
-            elif (found := self.pipe.recv()) is not None:
-                self.row |= found
-                if "problem" not in found:
-                    return True
-        except (EOFError, ConnectionError):
-            self.process.join(limit)
-            code = self.process.exitcode or 0
-            self.row["problem"] = f"crashed while {doing}: {signal.strsignal(-code) if code < 0 else f'status {code}'}"
-        self.stop()
-        return False
-
-    def finish(self, limit: float) -> None:
-        with contextlib.suppress(ConnectionError):  # it died while it waited, which `hear` reports
-            self.pipe.send("your turn")
-        while self.hear("running", limit, time.monotonic()):
-            pass
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-
-
-def _out_of_time() -> Row:
-    return {"problem": "the time ran out", "unfinished": True}
-
-
-def in_turn(
-    jobs: Iterable[Job], at_once: int, compile_limit: float, run_limit: float, deadline: float = math.inf
-) -> Iterator[Row]:
-    """Each job's row, in order. That of one that raised, hung or crashed has a `problem` beside what it had found.
-
-    `deadline` is a reading of `time.monotonic`. The rows of the jobs that it cuts off are also marked `unfinished`.
-    """
-    for batch in itertools.batched(jobs, at_once):
-        if time.monotonic() >= deadline:
-            yield from (_out_of_time() for _ in batch)
-            continue
-        with contextlib.ExitStack() as stack:
-            workers = []
-            for job in batch:
-                workers.append(_Worker(job, deadline))
-                stack.callback(workers[-1].stop)
-            began = time.monotonic()
-            compiled = [worker.hear("compiling", compile_limit, began) for worker in workers]
-            for worker, ready in zip(workers, compiled, strict=True):
-                if ready:
-                    worker.finish(run_limit)
-                yield worker.row

@@ -1,10 +1,8 @@
 """Holds results against a standard's, and times a call."""
 
-import pickle
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +16,8 @@ Results = Mapping[str, ArrayLike]
 
 # Of the norm of a difference over the norm of what is expected, by the inputs' type.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
+# How far a number with an exact value may be off after a few roundings to bfloat16, and what counts as zero.
+_EXACT_SHARE, _EXACT_ZERO = 0.05, 5e-4
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _ENOUGH_SECONDS = 7, 0.04, 50, 2.0
 
 
@@ -42,15 +42,18 @@ def compare(found: Results, expected: Results, tolerance: float) -> Row:
     return {"error": errors[worst], "wrong": True, "problem": f"its {worst} differs by {errors[worst]:.2g}"}
 
 
-def save_standard(path: Path, results: Results) -> None:
-    """For the jobs that follow. One that is stopped meanwhile leaves no file."""
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(pickle.dumps(jax.device_get(results)))
-    partial.rename(path)
-
-
-def load_standard(path: Path) -> Results | None:
-    return pickle.loads(path.read_bytes()) if path.exists() else None
+def first_mismatch(found: np.ndarray, expected: np.ndarray) -> str | None:
+    """Holds each number against its exact value, and describes the first that is off. Token slots are in any order."""
+    if np.issubdtype(expected.dtype, np.integer):
+        found, expected = np.sort(found), np.sort(expected)
+        is_right = found == expected
+    else:
+        found = found.astype(np.float32)
+        is_right = np.isclose(found, expected, rtol=_EXACT_SHARE, atol=_EXACT_ZERO)
+    if is_right.all():
+        return None
+    place = np.unravel_index(is_right.argmin(), is_right.shape)
+    return f"is {found[place]:.4g} in place of {expected[place]:.4g} at {list(map(int, place[:2]))}"
 
 
 def seconds(call: Callable[[], Any], wait: Callable[[Any], object] = jax.block_until_ready) -> float:

@@ -1,67 +1,100 @@
-"""The jobs of a tuning: the reference's results for a call, and the trial of one candidate against them."""
+"""The jobs of a tuning: the check of one candidate against the reference, and its timing."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import functools
+import threading
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxattn.ops import record
+from jaxattn import ops
 from jaxattn.ops.record import Candidate, Description
-from jaxattn.tuning import measure
+from jaxattn.tuning import blockwise, measure
+from jaxattn.tuning.edges import marked_examples
 from jaxattn.tuning.examples import Example, example_of, run, shortened
-from jaxattn.tuning.isolation import Row
-from jaxattn.tuning.measure import Results
+from jaxattn.tuning.isolation import COMPILING, RUNNING, Chip, Row
+
+# Jobs may be threads of one process. Only the compiler gains from that, and Pallas's lowering is not made for it.
+_tracing = threading.Lock()
 
 
-def prepared(
-    call: Description, backend: str, options: record.Options | None = None
-) -> Callable[[], Callable[[], Results]]:
-    """Compiles both passes. Calling the result moves the arrays to the device, and gives what runs them."""
-    inputs, fixed, keywords = example_of(call)
-    if backend == "reference":  # on the same values, with nothing rounded after that
-        inputs, fixed = jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float32), (inputs, fixed))
+def check(call: Description, candidate: Candidate, chip: Chip) -> Iterator[Row]:
+    """Holds a candidate against the reference, first at a small size that ends inside a tile, then at the real one.
 
-    def both_passes(*arrays: dict[str, Any]) -> Results:
-        return run(call, Example(arrays[0], arrays[1], keywords), backend=backend, backend_options=options)
-
-    compiled = jax.jit(both_passes).lower(inputs, fixed).compile()
-    return lambda: jax.tree_util.Partial(compiled, *jax.device_put((inputs, fixed)))
-
-
-def judge(call: Description, folder: Path) -> Iterator[Row]:
-    """Leaves the reference's results in `folder`, for the call's trials."""
-    load = prepared(shortened(call), "reference")
-    yield {}
-    measure.save_standard(folder / f"{record.key_of(call)}-short", load()())
-
-
-def trial(call: Description, candidate: Candidate, folder: Path) -> Iterator[Row]:
-    """Checks the candidate, and only then times it.
-
-    A kernel can take another path at the real size, where the reference may not fit. So there each candidate must also
-    agree with the first that passed.
+    A kernel can take another path at the real size. Both sizes get random inputs, and inputs that mark the edges.
     """
-    short, tolerance, key = shortened(call), measure.TOLERANCE[call["dtype"]], record.key_of(call)
-    load_short = prepared(short, candidate.backend, candidate.options)
-    load = load_short if short == call else prepared(call, candidate.backend, candidate.options)
+    yield from chip.opened()
+    short = shortened(call)
+    trials = []
+    for sized in [call] if short == call else [short, call]:
+        yield {"doing": "building the reference"}
+        trial = _Trial(sized)
+        yield {"doing": COMPILING}
+        trial.build(candidate)
+        trials.append(trial)
     yield {}
 
-    if (expected := measure.load_standard(folder / f"{key}-short")) is None:
-        yield {"problem": "the reference gave nothing to check it against", "unfinished": True}
-        return
-    yield (verdict := measure.compare(load_short()(), expected, tolerance))
-    if "problem" in verdict:
-        return
-    both_passes = load()
-    if short != call:
-        results, standard = jax.device_get(both_passes()), measure.load_standard(folder / key)
-        # Each of the two may be off by the tolerance. The first is held against itself, which a NaN fails.
-        if problem := measure.compare(results, standard or results, 2 * tolerance).get("problem"):
-            yield {"problem": f"at the real size, {problem}", "wrong": True}
+    for trial in trials:
+        problem = yield from trial.find_problem()
+        if problem:
+            yield {"problem": f"at {trial.call['length']:,} tokens, {problem}", "wrong": True}
             return
-        if standard is None:
-            measure.save_standard(folder / key, results)
-        yield {}
-    yield {"seconds": measure.seconds(both_passes)}
+
+
+def timing(call: Description, candidate: Candidate, chip: Chip) -> Iterator[Row]:
+    """Times both passes. The check has left the compiled program on disk."""
+    yield from chip.opened()
+    example = example_of(call)
+    yield {"doing": COMPILING}
+    program = _kernel(call, candidate, example)
+    yield {}
+    yield {"seconds": measure.seconds(functools.partial(program, jax.device_put(example)))}
+
+
+class _Trial:
+    """The programs that check one size of a call."""
+
+    def __init__(self, call: Description) -> None:
+        self.call = call
+        self._random = example_of(call)
+        self._reference = compiled(functools.partial(blockwise.reference_results, call), self._random)
+        if call.get("lse"):
+            self._log_sum_exp = compiled(functools.partial(blockwise.log_sum_exp, call), self._random)
+
+    def build(self, candidate: Candidate) -> None:
+        self._kernel = _kernel(self.call, candidate, self._random)
+
+    def find_problem(self) -> Generator[Row, None, str | None]:
+        """Returns what is wrong with the candidate's results, if anything is."""
+        found, expected = yield from self._both_results(self._random)
+        if problem := measure.compare(found, expected, measure.TOLERANCE[self.call["dtype"]]).get("problem"):
+            return problem
+        for marked in marked_examples(self.call, self._random):
+            found, expected = yield from self._both_results(marked.example)
+            for name, index in marked.exact.items():
+                if problem := measure.first_mismatch(found[name][index], expected[name][index]):
+                    return f"with marked tokens, its {name} {problem}"
+        return None
+
+    def _both_results(self, example: Example) -> Generator[Row, None, tuple[dict[str, Any], dict[str, Any]]]:
+        """Says what it is doing, so that only the candidate's own crash or hang is held against it."""
+        yield {"doing": "running the reference"}
+        example = jax.device_put(example)
+        if self.call.get("lse"):
+            example = example._replace(fixed=example.fixed | {"lse": self._log_sum_exp(example)})
+        expected = jax.device_get(self._reference(example))
+        yield {"doing": RUNNING}
+        found = jax.block_until_ready(self._kernel(example))
+        yield {"doing": "comparing"}
+        return jax.device_get(found), expected
+
+
+def _kernel(call: Description, candidate: Candidate, example: Example) -> jax.stages.Compiled:
+    op = functools.partial(getattr(ops, call["op"]), backend=candidate.backend, backend_options=candidate.options)
+    return compiled(functools.partial(run, op, call), example)
+
+
+def compiled(function: Callable[[Example], Any], example: Example) -> jax.stages.Compiled:
+    with _tracing:
+        lowered = jax.jit(function).lower(example)
+    return lowered.compile()

@@ -1,74 +1,162 @@
-"""Tries the candidates for some op calls, and finds for each call the fastest that is right."""
+"""Checks and times the candidates for some op calls. A first run proves one kernel a call, and a search tries all."""
 
 import functools
 import math
-import tempfile
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from jaxattn.ops.backends import Choice
-from jaxattn.ops.record import Candidate
+import jax
+
+from jaxattn.errors import RunError
+from jaxattn.ops import record
+from jaxattn.ops.record import Candidate, Description
+from jaxattn.runtime import hosts
 from jaxattn.tuning import trials
-from jaxattn.tuning.isolation import Chip, Row, in_turn
+from jaxattn.tuning.isolation import Chip, Job, Row, as_compiled, in_turn, threads_at_once
 
 
-def tune_calls(
-    chip: Chip,
-    calls: Sequence[Choice],
-    *,
-    compile_limit: float = 300,
-    run_limit: float = 60,
-    seconds: float = math.inf,
-    on_trial: Callable[[Choice, Candidate], None] = lambda choice, candidate: None,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> list[list[Candidate]]:
-    """What became of each call's candidates, given what `auto` would choose untuned.
+class Entrant(NamedTuple):
+    """One candidate for one call."""
 
-    Every backend's default is tried before any other size, so that little is lost if the `seconds` run out.
+    call: Description
+    candidate: Candidate
+
+
+class DeviceLost(RunError):
+    """A kernel that was checked in this process has left the device unusable."""
+
+
+class Tuner:
+    """Holds what is known of each call's candidates, which come likeliest winner first, and adds to it.
+
+    Args:
+        calls: Each call with its candidates. No two may share a verdict.
+        compile_limit: The seconds that a build may take, or a run of the reference.
+        run_limit: The seconds after which a candidate counts as hanging.
+        seconds: After this long, nothing more is tried.
+        on_outcome: Is told of each check and each timing as it ends.
     """
-    found, deadline = [list(choice.candidates) for choice in calls], time.monotonic() + seconds
-    # A call's number, and a candidate's place or None for the reference.
-    order: list[tuple[int, int | None]] = []
-    later: list[tuple[int, int | None]] = []
-    for number, candidates in enumerate(found):
-        defaults = len({candidate.backend for candidate in candidates})
-        order += [(number, place) for place in (None, *range(defaults))]
-        later += [(number, place) for place in range(defaults, len(candidates))]
-    order += sorted(later, key=lambda job: job[1] or 0)
 
-    with tempfile.TemporaryDirectory() as standards:
-        jobs = [
-            functools.partial(trials.judge, calls[number].call, Path(standards))
-            if place is None
-            else functools.partial(trials.trial, calls[number].call, found[number][place], Path(standards))
-            for number, place in order
+    def __init__(
+        self,
+        chip: Chip,
+        calls: Sequence[tuple[Description, Sequence[Candidate]]],
+        *,
+        compile_limit: float = 300,
+        run_limit: float = 60,
+        seconds: float = math.inf,
+        on_outcome: Callable[[Description, Candidate], None] = lambda call, candidate: None,
+    ) -> None:
+        self._chip = chip
+        self._limits = compile_limit, run_limit, time.monotonic() + seconds
+        self._on_outcome = on_outcome
+        self._calls = {record.key_of(call): call for call, _ in calls}
+        self.candidates = {record.key_of(call): list(candidates) for call, candidates in calls}
+
+    def prove_likeliest(self) -> None:
+        """Checks each backend's likeliest kernel, and the next if that fails. Times them only where several pass."""
+        while due := self.due_checks():
+            self._check(due)
+        self._time(self.due_timings())
+
+    def due_checks(self) -> list[Entrant]:
+        """Lists what a first run has still to check. Every call gets its first kernel before any gets a rival."""
+        return self._by_rank(lambda candidates: [each for each in _contenders(candidates) if _is_new(each)])
+
+    def due_timings(self) -> list[Entrant]:
+        """Lists the kernels that have passed and have a rival, unless all those of their call have been timed."""
+
+        def rivals(candidates: list[Candidate]) -> list[Candidate]:
+            passed = [each for each in _contenders(candidates) if each.ok]
+            return passed if len(passed) > 1 and not all(each.seconds for each in passed) else []
+
+        return self._by_rank(rivals)
+
+    def search(self) -> None:
+        """Checks and times every candidate that hasn't been.
+
+        The kernels that a first run would take come first, so that a search which is cut short has their times.
+        """
+        self._check(self.due_checks())
+        self._time(self._untimed())
+        self._check(self._by_rank(lambda candidates: [each for each in candidates if _is_new(each)]))
+        self._time(self._untimed())
+
+    def _untimed(self) -> list[Entrant]:
+        return self._by_rank(lambda candidates: [each for each in candidates if each.ok and not each.seconds])
+
+    def _by_rank(self, select: Callable[[list[Candidate]], list[Candidate]]) -> list[Entrant]:
+        """Lists the first that `select` gives for each call, then the second of each, and so on."""
+        ranked = [
+            (rank, Entrant(self._calls[key], candidate))
+            for key, candidates in self.candidates.items()
+            for rank, candidate in enumerate(select(candidates))
         ]
-        unjudged: dict[int, Row] = {}
-        for done, row in enumerate(in_turn(jobs, chip.jobs_at_once(), compile_limit, run_limit, deadline), 1):
-            number, place = order[done - 1]
-            if place is not None:
-                found[number][place] = _with_outcome(found[number][place], unjudged.get(number, row))
-                on_trial(calls[number], found[number][place])
-            elif "problem" in row:
-                unjudged[number] = {
-                    "problem": f"no reference to check it against: {row['problem']}",
-                    "unfinished": True,
-                }
-            on_progress(done, len(jobs))
+        return [entrant for _, entrant in sorted(ranked, key=lambda pair: pair[0])]
 
-    return [_with_choice(candidates, choice.backend) for candidates, choice in zip(found, calls, strict=True)]
+    def _check(self, entrants: list[Entrant]) -> None:
+        self._run(trials.check, as_compiled, entrants)
+
+    def _time(self, entrants: list[Entrant]) -> None:
+        self._run(trials.timing, lambda *arguments, **keywords: enumerate(in_turn(*arguments, **keywords)), entrants)
+
+    def _run(self, trial: Callable[..., Iterator[Row]], schedule: Callable, entrants: list[Entrant]) -> None:
+        """Runs the trials in other processes. Those that find no room on the device then run in this one."""
+
+        def jobs(entrants: list[Entrant]) -> list[Job]:
+            return [functools.partial(trial, call, candidate, self._chip) for call, candidate in entrants]
+
+        left = entrants
+        if children := self._chip.jobs_at_once():
+            left = []
+            for number, row in schedule(jobs(entrants), children, *self._limits):
+                if "no_room" in row and hosts.devices_are_open():
+                    left.append(entrants[number])
+                else:
+                    self._note(entrants[number], row)
+        for number, row in schedule(jobs(left), threads_at_once(), *self._limits, in_threads=True):
+            self._note(left[number], row)
+            if "hung" in row or ("problem" in row and not _device_works()):
+                call, candidate = left[number]
+                raise DeviceLost(
+                    f"{call['op']} on {candidate.label} has left the device unusable ({row['problem']}); "
+                    "start again in a new process, which won't use that kernel"
+                )
+
+    def _note(self, entrant: Entrant, row: Row) -> None:
+        candidate = _with_outcome(entrant, row)
+        key = record.key_of(entrant.call)
+        self.candidates[key] = record.with_outcomes(self.candidates[key], [candidate])
+        self._on_outcome(entrant.call, candidate)
 
 
-def _with_outcome(candidate: Candidate, row: Row) -> Candidate:
+def _contenders(candidates: list[Candidate]) -> list[Candidate]:
+    """Returns the likeliest option of each backend that hasn't failed. `xla` is no rival to a kernel that is right."""
+    by_backend: dict[str, Candidate] = {}
+    for candidate in candidates:
+        if candidate.backend != "xla" and candidate.ok is not False:
+            by_backend.setdefault(candidate.backend, candidate)
+    return list(by_backend.values())
+
+
+def _is_new(candidate: Candidate) -> bool:
+    """An attempt that said nothing of the kernel leaves a problem, which the record doesn't keep."""
+    return candidate.ok is None and candidate.problem is None
+
+
+def _with_outcome(entrant: Entrant, row: Row) -> Candidate:
+    call, candidate = entrant
+    if "inconclusive" in row:
+        return candidate._replace(problem=row["problem"])
     if "problem" in row:
-        ok = None if "unfinished" in row else False
-        return candidate._replace(ok=ok, problem=row["problem"], wrong="wrong" in row)
-    return candidate._replace(ok=True, seconds=row["seconds"])
+        return candidate._replace(ok=False, seconds=None, problem=row["problem"], wrong="wrong" in row)
+    return candidate._replace(ok=True, problem=None, seconds=row.get("seconds"), timed_size=record.size_of(call))
 
 
-def _with_choice(candidates: list[Candidate], untuned: str) -> list[Candidate]:
-    """Nothing replaces the untuned choice without having raced it."""
-    raced = next(candidate for candidate in candidates if candidate.backend == untuned).ok is not None
-    best = min((each for each in candidates if each.ok and raced), key=lambda each: each.seconds or 0, default=None)
-    return [candidate._replace(chosen=candidate is best) for candidate in candidates]
+def _device_works() -> bool:
+    """After a fault on a GPU every call fails, and the other candidates would be blamed."""
+    try:
+        return int(jax.device_put(1) + 1) == 2
+    except jax.errors.JaxRuntimeError:
+        return False

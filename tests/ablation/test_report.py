@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from matplotlib import image
 
+from jaxattn.ablation import summary
 from jaxattn.ablation.report import render_report
 from jaxattn.evaluation import plots
 
@@ -129,3 +130,22 @@ def test_no_two_arms_look_alike():
 def test_a_mask_has_queries_down_and_averages_blocks():
     ink = 1 - image.imread(io.BytesIO(decoded(plots.mask(np.tri(256), "black"))))[..., 0]
     np.testing.assert_allclose(ink, np.tri(128) - np.eye(128) / 4, atol=0.01)
+
+
+def test_speeds_are_given_with_their_chip_and_backends(ablation):
+    comparison = ablation()
+    results = comparison.run()
+    assert "Tokens a second are from 1 x abacus, with the ops on beads." in page_from(results, comparison).text
+
+    full, window = results["comparisons"][0]["ranking"]
+    window["backends"] = ["cudnn", "xla"]
+    header, rows = summary.ranking(results["comparisons"][0])
+    assert [row[header.index("backend")] for row in rows] == ["beads", "cudnn + xla"]
+    assert "Ops of window ran on xla, so that speed is the backend's more than the layer's." in summary.notes(results)
+
+    for arm in (full, window):
+        arm |= {"devices": ["2 x cpu"], "backends": ["xla"]}
+    assert "backend" not in summary.ranking(results["comparisons"][0])[0]
+    assert [note for note in summary.notes(results) if "xla" in note] == [
+        "Tokens a second are from 2 x cpu, with the ops on xla."
+    ]

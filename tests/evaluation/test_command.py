@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,10 +129,8 @@ def test_the_script_is_the_command(folder, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("mask", "perplexity"), [("", 15.540), ("--window 256", 64.595), ("--window 252 --sink-tokens 4", 17.017)]
 )
-def test_attention_sinks_as_transformers_measures_them(mask, perplexity, capsys):
-    book = Path(os.environ.get("JAXATTN_BOOKS", "books"), "test", "pride_and_prejudice.txt")
-    if not book.is_file():
-        pytest.skip(f"there is no {book}; JAXATTN_BOOKS names the folder of books")
+def test_attention_sinks_as_transformers_measures_them(mask, perplexity, books, capsys):
+    book = books / "test" / "pride_and_prejudice.txt"
     options = f"--length 2048 --sequences 4 --score-from 1024 {mask}".split()
     result = evaluated(capsys, downloaded(SMOLLM), "--data", book, *options)
     assert (result["tokens"], result["perplexity"]) == (4096, pytest.approx(perplexity, rel=2e-3))

@@ -39,13 +39,13 @@ def running(backend):
         pytest.skip("the GPU interpreter needs JAX 0.12.1")
     with (
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")),
-        _numpy_callbacks(),
+        numpy_callbacks(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _numpy_callbacks():
+def numpy_callbacks():
     """The GPU interpreter makes a callback for each memory access, and JAX would put all its arguments on a device."""
 
     def call(*arguments, callback, **_):

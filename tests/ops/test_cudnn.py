@@ -26,6 +26,7 @@ CALLS = {
     "heads of 256": (9.0, dict(length=10, dim=256), None),
     "latent attention": (9.0, dict(length=10, dim=192, value=128), None),
     "packed latent attention": (9.0, dict(length=41, dim=192, value=128, segment_ids=PACKED), "q_offsets"),
+    "packed latent attention on a B200": (10.0, dict(length=41, dim=192, value=128, segment_ids=PACKED), "mask"),
     "latent attention on Ampere": (8.0, dict(length=10, dim=96, value=64), None),
 }
 FAST = "documents on Hopper", "documents on Ampere", "more documents than fit"
@@ -49,9 +50,9 @@ def dense_cudnn(q, k, v, *, scale, mask_type, sliding_window_length, mask=None, 
 def card(monkeypatch):
     """Makes us, and JAX's wrapper, believe in a GPU."""
 
-    def plug_in(capability):
+    def plug_in(capability, version=91200):
         monkeypatch.setattr(hardware, "compute_capability", lambda: capability)
-        monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
+        monkeypatch.setattr(fused, "check_cudnn_version", lambda: version)
         monkeypatch.setattr(fused, "check_compute_capability", lambda least: capability >= float(least))
 
     yield plug_in
@@ -88,6 +89,58 @@ def test_jaxs_own_wrapper_takes_the_call_and_lowers_both_passes(card, name, mapp
     traced = jax.jit(jax.vmap(jax.grad(loss)) if mapped else jax.grad(loss)).trace(inputs)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "__cudnn$fmha" in text and "SoftmaxBackward" in text
+
+
+@pytest.mark.parametrize(
+    "capability, version, sizes, packed, asked",
+    [
+        (8.0, 92300, (100, 64), True, (104, 104, "mask")),
+        (8.9, 92300, (136, 136), False, "at most 128"),
+        (9.0, 91200, (256, 256), True, (256, 256, "q_offsets")),
+        (9.0, 91200, (160, 96), False, (192, 128)),
+        (9.0, 91200, (192, 128), True, (192, 192, "q_offsets")),
+        (9.0, 90800, (192, 128), False, (192, 192)),
+        (9.0, 92300, (264, 264), False, "at most 256"),
+        (9.0, 91001, (64, 64), False, "anything in cuDNN 9.10"),
+        (10.0, 91002, (192, 128), False, "at most 128"),
+        (10.0, 92200, (192, 128), True, (192, 128, "mask")),
+        (10.0, 92200, (256, 256), False, "at most 128"),
+        (10.0, 92300, (192, 128), True, (256, 256, "q_offsets")),
+        (10.0, 92300, (192, 192), False, (256, 256)),
+        (10.3, 91002, (64, 64), False, "anything in cuDNN 9.10"),
+        (12.0, 92300, (128, 128), True, (128, 128, "q_offsets")),
+        (12.0, 92300, (192, 128), False, "at most 128"),
+        (12.0, 92300, (256, 256), False, "at most 128"),
+    ],
+)
+def test_cudnn_gets_only_head_sizes_that_have_a_backward_pass(
+    card, monkeypatch, capability, version, sizes, packed, asked
+):
+    calls = set()
+
+    def note(q, k, v, **named):
+        calls.add((q.shape[-1], v.shape[-1], *named.keys() & {"mask", "q_offsets"}))
+        return v
+
+    card(capability, version)
+    monkeypatch.setattr(fused, "dot_product_attention", note)
+    k, v = (jax.ShapeDtypeStruct((2, 41, 1, size), "bfloat16") for size in sizes)
+    attend = functools.partial(ops.attention, segment_ids=PACKED if packed else None, backend="cudnn")
+    if isinstance(asked, str):
+        with pytest.raises(ValueError, match=asked):
+            jax.eval_shape(attend, k, k, v)
+    else:
+        assert jax.eval_shape(attend, k, k, v).shape == v.shape and calls == {asked}
+
+
+@pytest.mark.parametrize("version, window", [(90800, None), (91002, 9)])
+def test_an_old_cudnn_gets_no_window_beside_a_mask(card, monkeypatch, version, window):
+    asked = {}
+    card(8.0, version)
+    monkeypatch.setattr(fused, "dot_product_attention", lambda q, k, v, **named: asked.update(named) or v)
+    x = normal(0, 2, 41, 1, 8, dtype="bfloat16")
+    jax.eval_shape(lambda: ops.attention(x, x, x, window=9, segment_ids=PACKED, backend="cudnn"))
+    assert asked["sliding_window_length"] == window
 
 
 @pytest.mark.parametrize(

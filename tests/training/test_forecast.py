@@ -1,5 +1,6 @@
 """Dry runs, and the ways to save memory that a run chooses."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Model
-from jaxattn.ops import record
+from jaxattn.ops import hardware, record
 from jaxattn.runtime.chips import CHIPS, read_chip
 from jaxattn.training import memory, preflight
 
@@ -26,11 +27,31 @@ def test_hours_are_at_a_share_of_the_peak_and_nothing_is_written(tiny, tmp_path)
     assert plan["steps"] == tiny.trainer(tmp_path, "train.flops=1e9").plan.steps and not (tmp_path / "run").exists()
 
 
+def test_a_card_is_planned_for_in_a_type_that_it_has_and_at_that_types_peak(tiny, tmp_path):
+    def peak(chip, *overrides):
+        return 1e9 / (0.35 * 3600 * planned(tiny, tmp_path, "train.flops=1e9", *overrides, chip=chip)["hours"])
+
+    assert [peak("t4"), peak("t4", "model.dtype=bfloat16")] == pytest.approx([8.1e12] * 2)
+    assert [peak("a100"), peak("a100", "model.dtype=float32")] == pytest.approx([312e12, 156e12])
+    t4, l4 = (jaxattn.cost("full", chip=chip)["weight_bytes"] for chip in ("t4", "l4"))
+    assert t4 == 2 * l4
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype"),
+    [("gpu", 7.0, "float32"), ("gpu", 7.5, "float32"), ("gpu", 8.0, "bfloat16"), ("tpu", None, "bfloat16")],
+)
+def test_auto_is_bfloat16_only_where_the_chip_multiplies_in_it(monkeypatch, platform, capability, dtype):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(hardware, "compute_capability", lambda: capability)
+    assert read_run_config("full").model.compute_dtype == dtype
+
+
 def test_hours_take_the_ops_times_from_a_record_of_that_chip(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     config = tiny.config("model.dtype=bfloat16", "model.vocab_size=256")
     ((choice,),) = preflight.op_calls(config, Model.abstract(config), 2).values()
-    timed = record.Candidate("cudnn", {}, ok=True, seconds=3600, chosen=True)
+    timed = record.Candidate("cudnn", {}, ok=True, seconds=3600, timed_size=record.size_of(choice.call))
     record.write(record.folder_of({"chip": "NVIDIA H100 80GB HBM3"}), choice.call, [timed])
     plan = planned(tiny, tmp_path, chip="h100")
     assert plan["hours"] == pytest.approx(6 * 4 / 2) and plan["stages"][0]["hours_from"] == "tune"

@@ -84,12 +84,18 @@ def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
     chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
 
 
-# The command, with the CPU's collectives kept on loopback, and a host's reads of training rows counted.
+# The command, with the CPU's collectives kept on loopback, and a host's reads of training rows counted. It checks
+# its kernels as on an accelerator, and finds none.
 ON_LOOPBACK = """
 import functools, sys
 from jax._src.lib import _jax
 from jaxattn import cli
 from jaxattn.training.plan import Stage
+from jaxattn.tuning import first_run
+
+def prove_kernels(*arguments):
+    print("checking the kernels", file=sys.stderr)
+    return {}
 
 def counted(*arguments, batch=Stage.batch):
     print("rows read:", len((rows := batch(*arguments)).inputs), file=sys.stderr)
@@ -97,6 +103,8 @@ def counted(*arguments, batch=Stage.batch):
 
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 Stage.batch = counted
+first_run._is_on_an_accelerator = lambda: True
+first_run.prove_kernels = prove_kernels
 cli.main()
 """
 ON_TWO_HOSTS = "train.batch=7", SHARDED  # the last device has only padding
@@ -136,6 +144,7 @@ def test_two_hosts_give_the_curve_of_one_and_survive_a_kill(tiny, two_hosts, tmp
     assert_same_curve(whole, tmp_path / "one")
     assert RunFolder(whole).record()["devices"] == "8 x cpu"
     assert "bits_per_byte" in first and "bits_per_byte" not in second
+    assert "checking the kernels" in first_errors and "checking the kernels" not in second_errors
     assert len(list((whole / "tensorboard").iterdir())) == 1
     assert [set(re.findall(r"rows read: (\d)", text)) for text in (first_errors, second_errors)] == [{"4"}, {"3"}]
 
@@ -181,6 +190,9 @@ def test_hosts_with_different_data_are_refused_with_the_difference(two_hosts, tm
 @pytest.mark.timeout(1200)
 def test_two_hosts_train_each_arm_of_an_ablation_together(two_hosts, tmp_path):
     protocol = "arms=full,window", "train.needle=false", "recall=false", "data.tokenizer=bytes"
-    (first, _), (second, _) = map(finish, two_hosts(tmp_path, *protocol, command=("ablate", "default")))
+    (first, first_errors), (second, second_errors) = map(
+        finish, two_hosts(tmp_path, *protocol, command=("ablate", "default"))
+    )
+    assert [errors.count("checking the kernels") for errors in (first_errors, second_errors)] == [1, 0]
     assert "bits/byte" in first and "bits/byte" not in second
     assert [RunFolder(tmp_path / arm).record()["devices"] for arm in ("full", "window")] == ["8 x cpu"] * 2

@@ -9,12 +9,13 @@ import pytest
 from jaxattn import ops
 from jaxattn.ops import backends, hardware, record
 from jaxattn.ops.record import Candidate
+from tests.tuning.calls import CALLS
 
-TUNED = [Candidate("xla", {"tile": 32}, True, 2.0), Candidate("xla", {"tile": 128}, True, 1.0, chosen=True)]
+TUNED = [Candidate("xla", {"tile": 32}, True, 2.0), Candidate("xla", {"tile": 128}, True, 1.0)]
 
 
-def choice(batch=1, length=40, dim=64, dtype="bfloat16", **keywords):
-    x = jax.ShapeDtypeStruct((batch, length, 2, dim), dtype)
+def choice(batch=1, length=40, heads=2, dim=64, dtype="bfloat16", **keywords):
+    x = jax.ShapeDtypeStruct((batch, length, heads, dim), dtype)
     with backends.record_choices() as choices:
         jax.eval_shape(lambda x: ops.attention(x, x, x, **keywords), x)
     return choices[0]
@@ -36,7 +37,7 @@ def test_auto_takes_the_records_choice_for_that_call_alone():
     assert choice().options == {"tile": 32} and choice().reason.startswith("not tuned")
     write(TUNED)
     assert choice()[1:4] == ("xla", {"tile": 128}, "tuned: at 1e+03 ms, the fastest of 2 that were right")
-    assert choice(batch=3, length=64).options == {"tile": 128}
+    assert choice(batch=3, length=64, heads=6).options == {"tile": 128}
     others = [
         {"length": 65},
         {"dim": 32},
@@ -46,6 +47,42 @@ def test_auto_takes_the_records_choice_for_that_call_alone():
     ]
     assert [choice(**other).options for other in others] == [{"tile": 32}] * len(others)
     assert choice(backend="xla").options == {"tile": 32}
+
+
+def test_calls_share_a_verdict_unless_their_kernels_differ():
+    def key(name, **changes):
+        return record.key_of(CALLS[name] | changes)
+
+    assert key("attention") == key("attention", window=8, softcap=30.0, heads=8, key_heads=4, batch=9)
+    assert key("attention") not in (key("attention", **{name: 9}) for name in ("window", "heads", "sink_tokens"))
+    assert key("attention") != key("attention", softcap=None)
+    assert key("sparse KL") != key("sparse KL", heads=4, key_heads=2)
+
+
+def test_a_check_at_one_batch_does_not_stand_for_the_other_kernels_of_a_smaller_one(hopper):
+    def delta_rule(batch):
+        x = jax.ShapeDtypeStruct((batch, 2048, 6, 64), "bfloat16")
+        with backends.record_choices() as choices:
+            jax.eval_shape(lambda x: ops.delta_rule(x, x, x, x[..., 0]), x)
+        return choices[0]
+
+    whole = delta_rule(32).candidates[0]
+    record.write(record.folder_of(record.setting()), delta_rule(32).call, [whole._replace(ok=True)])
+    assert delta_rule(32)[1:4] == delta_rule(4)[1:4] == ("mosaic_gpu", {"in_pieces": False}, "checked on this chip")
+    assert delta_rule(4).candidates[0] == Candidate("mosaic_gpu", {"in_pieces": True})
+
+
+def test_a_checked_kernel_runs_unless_a_rival_was_timed_faster(hopper):
+    kernel, xla = Candidate("mosaic_gpu", {"tile": 128}, True), Candidate("xla", {"tile": 32}, True, 1.0)
+    for tried, backend in (
+        ([xla], "cudnn"),
+        ([kernel, xla], "mosaic_gpu"),
+        ([kernel._replace(seconds=2.0), xla], "xla"),
+    ):
+        write(tried)
+        assert choice().backend == backend
+    write([kernel._replace(seconds=2.0, timed_size=4), xla])
+    assert choice().backend == "mosaic_gpu"
 
 
 @pytest.mark.parametrize("changed", ["chip", "jax", "runtime", "kernels"])
@@ -81,8 +118,8 @@ def test_writers_at_once_never_leave_a_reader_half_a_record():
 
 def test_a_kernel_of_ours_needs_its_proof_and_its_hardware(hopper, monkeypatch):
     assert choice().backend == "cudnn"
-    assert [x.backend for x in choice().candidates[:3]] == ["xla", "mosaic_gpu", "cudnn"]
-    write([Candidate("mosaic_gpu", {"tile": 64}, True, 1.0, chosen=True)])
+    assert [x.backend for x in choice().candidates[:4]] == ["mosaic_gpu", "mosaic_gpu", "cudnn", "xla"]
+    write([Candidate("mosaic_gpu", {"tile": 64}, True, 1.0)])
     assert choice()[1:3] == ("mosaic_gpu", {"tile": 64})
     monkeypatch.setattr(hardware, "compute_capability", lambda: 8.0)
     assert choice().backend == "cudnn"

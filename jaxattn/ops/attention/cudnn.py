@@ -1,12 +1,13 @@
 """Attention through the cuDNN kernels that JAX ships.
 
 cuDNN knows causal masks and windows. Packed documents reach it as offsets, on Hopper and later, or as a dense mask,
-as does anything else that hides keys.
+as does anything else that hides keys. The limits here are those that cudnn-frontend 1.35 and JAX's wrapper enforce.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +32,50 @@ _MAX_DOCUMENTS = 32
 _SIZE_LIMIT = 2**31  # its offsets have 32 bits
 
 
-def _is_hopper_or_later() -> bool:
-    """Without a GPU the call is only being traced or lowered, and may be meant for any."""
-    return (hardware.compute_capability() or 9) >= 9
+class _Card(NamedTuple):
+    """The GPU and the cuDNN that a call is for. A version such as 9.10.2 is written 91002."""
+
+    capability: float
+    version: int
+
+    @classmethod
+    def here(cls) -> "_Card":
+        """Without a GPU or cuDNN the call is only being traced or lowered, so the most able card stands in."""
+        try:
+            version = fused.check_cudnn_version()
+        except (RuntimeError, SystemError):
+            version = 99999
+        return cls(hardware.compute_capability() or 9, version)
+
+    def head_sizes(self, dim: int, value: int, must_be_equal: bool = False) -> tuple[int, int] | None:
+        """Returns the narrowest keys and values that hold these and have a backward pass, or None if there are none."""
+        generation = int(self.capability)
+        size = max(dim, value) + -max(dim, value) % 8
+        if size <= 128:
+            return size, size
+        # DeepSeek's latent attention has a kernel of its own.
+        if generation in (9, 10) and self.version >= 91100 and dim <= 192 and value <= 128 and not must_be_equal:
+            return 192, 128
+        if generation == 9 and size <= 256:
+            return size, size
+        if generation == 10 and self.version >= 92300 and size <= 256:
+            return 256, 256
+        return None
+
+    @property
+    def is_refused(self) -> bool:
+        """Says whether this version has no sound attention kernels for this card."""
+        return self.version in (91000, 91001) or (self.capability == 10.3 and self.version < 91100)
+
+
+def _head_sizes(call: AttentionCall, by_offsets: bool = False) -> tuple[int, int] | None:
+    """JAX scales the offsets of the values by the size of the keys, so with offsets the two must be equal."""
+    return _Card.here().head_sizes(call.q.shape[-1], call.v.shape[-1], must_be_equal=by_offsets)
 
 
 def _can_use_offsets(call: AttentionCall) -> bool:
-    return call.packed and not (call.offset or call.pattern.outlasts) and _is_hopper_or_later()
+    hides_only_documents = call.packed and not (call.offset or call.pattern.outlasts)
+    return hides_only_documents and _Card.here().capability >= 9 and _head_sizes(call, by_offsets=True) is not None
 
 
 def _is_plain(call: AttentionCall) -> bool:
@@ -49,15 +87,20 @@ def _mask_fits(call: AttentionCall) -> bool:
 
 
 def unsupported(call: AttentionCall) -> list[str]:
-    size, widest = max(call.q.shape[-1], call.v.shape[-1]), 256 if _is_hopper_or_later() else 128
+    card = _Card.here()
+    dim, value = call.q.shape[-1], call.v.shape[-1]
+    widest = 256 if card.head_sizes(256, 256) else 128
+    sizes = _head_sizes(call)
+    largest = max(call.q.size, call.k.size) // dim * (sizes[0] if sizes else dim)
     obstacles = {
         "a length of 1": call.q.shape[1] == 1,  # its backward pass rejects that
         "sink_logits": call.sink_logits is not None,
         "softcap": call.softcap is not None,
         "return_lse": call.return_lse,  # JAX passes no gradient through it
         f"{call.q.dtype} inputs (only bfloat16 and float16)": call.q.dtype not in (jnp.bfloat16, jnp.float16),
-        f"head size {size} (at most {widest} on this GPU)": size > widest,
-        "arrays of 2**31 elements or more": max(call.q.size, call.k.size) >= _SIZE_LIMIT,
+        f"head size {max(dim, value)} (at most {widest} on this GPU)": sizes is None,
+        f"anything in cuDNN {card.version // 10000}.{card.version // 100 % 100}; upgrade it": card.is_refused,
+        "arrays of 2**31 elements or more": largest >= _SIZE_LIMIT,
         "a mask of 2**31 elements or more": not (_is_plain(call) or _can_use_offsets(call) or _mask_fits(call)),
     }
     return [name for name, applies in obstacles.items() if applies]
@@ -118,15 +161,18 @@ def _by_offsets(call: AttentionCall, starts: Array, most: int) -> Out:
 
 
 def _fused(call: AttentionCall, **layout: Array) -> Out:
-    q, k, v, dim, value = call.q, call.k, call.v, call.q.shape[-1], call.v.shape[-1]
-    # Only Hopper takes values of another size, and not with offsets, which JAX scales by the keys' size alone.
-    if (dim, value) != (192, 128) or "q_offsets" in layout:
-        q, k, v = (pad_channels(x, max(dim, value) + -max(dim, value) % 8) for x in (q, k, v))
+    value = call.v.shape[-1]
+    padded_dim, padded_value = _head_sizes(call, by_offsets="q_offsets" in layout) or (0, 0)
+    q = pad_channels(call.q, padded_dim)
+    k = pad_channels(call.k, padded_dim)
+    v = pad_channels(call.v, padded_value)
+    # A mask holds the window too, but told of it, cuDNN skips the tiles outside. Before 9.10.2 it can't take both.
+    takes_window = not (call.offset or call.pattern.outlasts or ("mask" in layout and _Card.here().version < 91002))
     kernel = functools.partial(
         fused.dot_product_attention,
         scale=call.scale,
         mask_type=fused.MaskType.NO_MASK if call.offset else fused.MaskType.CAUSAL,
-        sliding_window_length=None if call.offset or call.pattern.outlasts else call.pattern.window,
+        sliding_window_length=call.pattern.window if takes_window else None,
     )
     if layout or v.shape[-1] != q.shape[-1]:
         return _unbatched(kernel, (q, k, v), layout)[..., :value]

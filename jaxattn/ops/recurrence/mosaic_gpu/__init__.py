@@ -54,6 +54,15 @@ def options(call: RecurrenceCall) -> list[Options]:
     return [{"in_pieces": True}, {"in_pieces": False}]
 
 
+def idle_options(call: RecurrenceCall) -> list[Options]:
+    return [{"in_pieces": True}] if _count_pieces(call) == 1 else []
+
+
+def _count_pieces(call: RecurrenceCall) -> int:
+    batch, length, heads, value = call.v.shape
+    return pieces.count(batch * heads * _padded(value) // WIDTH, _padded(length) // CHUNK)
+
+
 def _padded(size: int) -> int:
     return size + -size % WIDTH
 
@@ -80,11 +89,11 @@ class _Inputs(NamedTuple):
 
 
 def _recur(call: RecurrenceCall, in_pieces: bool) -> Recurred:
-    (batch, length, heads, value), key = call.v.shape, call.k.shape[-1]
+    (batch, length, _, value), key = call.v.shape, call.k.shape[-1]
     log_decay = call.decay_with_resets(-jnp.inf)
     if _per_channel(log_decay):
         log_decay = _widened(log_decay)
-    count = pieces.count(batch * heads * _padded(value) // WIDTH, _padded(length) // CHUNK) if in_pieces else 1
+    count = _count_pieces(call) if in_pieces else 1
 
     def cut(x: Array) -> Array:
         return pad_time(x, count * CHUNK).reshape(batch * count, -1, *x.shape[2:])
