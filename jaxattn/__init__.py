@@ -28,9 +28,12 @@ _HOMES = {
     "report": "ablation.joining",
     "cost": "evaluation.costs",
 }
+_PACKAGES = "errors", "layers", "ops", "retrofit", "tasks", "testing", "tuning"
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"jaxattn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxattn' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxattn.{_HOMES[name]}"), name)

@@ -37,6 +37,11 @@ def test_loading_a_model_imports_no_trainer():
     assert "jaxattn.training" not in subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT)
 
 
+def test_importing_the_package_gives_the_modules_that_the_manual_names():
+    code = "import jaxattn; jaxattn.retrofit.retrofit, jaxattn.tuning.tune, jaxattn.errors.InputError"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_an_installer_gets_no_newer_jax_than_the_tests_do():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     allowed, pinned = (

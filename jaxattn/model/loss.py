@@ -12,6 +12,9 @@ from jaxattn.model.decoder import Head, Model
 from jaxattn.ops.blocks import from_blocks, to_blocks
 
 _LEAST_BLOCKS, _MOST_TOKENS = 4, 4096
+# What a step's log already holds. A layer's loss of such a name would take its place.
+_OF_THE_TRAINER = {"loss", "step", "tokens", "flops", "seconds", "learning_rate", "phase", "stage"}
+_OF_THE_TRAINER |= {"gradient_norm", "aux_gradient_norm", "weight_norm"}
 Tokens = Int[Array, "batch time"]
 Flags = Bool[Array, "batch time"]
 Scalar = Float[Array, ""]
@@ -40,8 +43,11 @@ def summed_losses(
     segment_ids = batch.segment_ids if packed else None
     hidden, aux_losses = model.hidden(batch.inputs, segment_ids, phase=phase, remat=remat, shard=shard)
     batch = shard.own(batch) if shard else batch
-    language, real = _language_loss(model.head, hidden, batch.targets, batch.scored), batch.segment_ids >= 0
-    return {"loss": language} | {name: jnp.where(real, loss, 0).sum() for name, loss in aux_losses.items()}
+    sums = {"loss": _language_loss(model.head, hidden, batch.targets, batch.scored)}
+    for name, losses in aux_losses.items():
+        key = f"mixer_{name}" if name in _OF_THE_TRAINER or name.startswith("validation_") else name
+        sums[key] = sums.get(key, 0) + jnp.where(batch.segment_ids >= 0, losses, 0).sum()
+    return sums
 
 
 def _with_gradients(

@@ -18,6 +18,7 @@ Results = Mapping[str, ArrayLike]
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 # How far a number with an exact value may be off after a few roundings to bfloat16, and what counts as zero.
 _EXACT_SHARE, _EXACT_ZERO = 0.05, 5e-4
+_ROUNDING = 1e-6  # what float32 leaves of a zero, with inputs of about 1
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _ENOUGH_SECONDS = 7, 0.04, 50, 2.0
 
 
@@ -29,7 +30,9 @@ def relative_error(found: ArrayLike, expected: ArrayLike) -> float:
     kept = (found != -np.inf) | (expected != -np.inf)  # the log-sum-exp of padding
     with np.errstate(all="ignore"):
         difference, size = (np.square(x).sum(where=kept, dtype=np.float64) for x in (found - expected, expected))
-        error = float(difference and np.sqrt(difference / size))
+        if size < _ROUNDING**2 * expected.size:  # zeros, such as a query's gradient with one key, have no scale
+            size = expected.size
+        error = float(np.sqrt(difference / size))
     return error if np.isfinite(error) else np.inf
 
 

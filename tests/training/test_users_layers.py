@@ -12,6 +12,7 @@ from jaxattn.errors import InputError
 from jaxattn.layers import Attention, Mixer
 from jaxattn.layers.mixer import MIXERS
 from jaxattn.model.decoder import Model
+from jaxattn.training.metrics import read_metrics
 from tests.models import random_tokens, tiny_config, tiny_model
 from tests.training.tiny import Crash, crash_after
 
@@ -142,3 +143,17 @@ def test_runs_share_a_compiled_step_only_if_all_that_it_depends_on_is_the_same(t
     assert stepper("train.clip_norm=3") is not first and stepper("model.norm_eps=0.1") is not first
     define(no_decay=())  # as when a notebook's cell is edited and run again
     assert stepper() is not first
+
+
+def test_a_layers_loss_takes_the_place_of_nothing_in_the_log(tiny, unbroken, tmp_path):
+    expected = read_metrics(unbroken)[-1]
+
+    def with_losses(self, x, segment_ids=None, phase="train"):
+        return self(x, segment_ids), dict.fromkeys([*expected, "mine"], jnp.full(x.shape[:2], 0.5))
+
+    define(Attention, with_losses=with_losses)
+    tiny.trainer(tmp_path, MINE).run()
+    found = read_metrics(tmp_path)[-1]
+    added = dict.fromkeys(["mine", *(f"mixer_{name}" for name in expected)], 0.5)
+    assert found.pop("phase") == expected.pop("phase")
+    assert found == pytest.approx(expected | added | {"seconds": found["seconds"]}, rel=1e-4)

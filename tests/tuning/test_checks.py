@@ -57,6 +57,11 @@ def test_only_a_result_that_is_close_and_finite_passes():
     assert measure.first_mismatch(np.float32([[1, np.nan]]), np.float32([[1, 0]])) == "is nan in place of 0 at [0, 1]"
 
 
+def test_a_result_that_should_be_zero_may_hold_rounding_and_no_more():
+    zeros = np.float32([0, 1e-8])
+    assert measure.relative_error(zeros + 1e-7, zeros) < 1e-6 and measure.relative_error(zeros + 0.1, zeros) > 0.09
+
+
 def test_a_mark_gives_one_over_the_window_where_it_is_seen_and_zero_elsewhere():
     call = ATTENTION | {"window": 4}
     marked = next(marked_examples(call, example_of(call)))
