@@ -7,6 +7,7 @@ such a token costs precision after it, or changes a bit there.
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
@@ -41,6 +42,8 @@ _FORGETS = -104.0
 
 
 def tabulate(beta: PerToken, log_decay: PerToken) -> Table:
+    # Where there is no decay per head, XLA would work out the table while it compiles, which takes seconds.
+    log_decay = lax.optimization_barrier(log_decay)
     beta, log_decay = (x.reshape(x.shape[0], -1, CHUNK, x.shape[2]).mT for x in (beta, log_decay))
     i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
     first = jnp.where((j <= i) & (log_decay[..., None, :] < _FORGETS), j, 0).max(-1)
