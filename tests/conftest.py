@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,17 @@ def pytest_runtest_setup(item):
     if jax.config.jax_enable_compilation_cache != for_cpu:
         configure_jax("jax_enable_compilation_cache", for_cpu)
         compilation_cache.reset_cache()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Where `JAXATTN_EXPECTED_SKIPS` gives a pattern for the reasons, as in CI, any other skip is a failure."""
+    report = yield
+    expected = os.environ.get("JAXATTN_EXPECTED_SKIPS")
+    if expected and report.skipped and not re.search(expected, str(report.longrepr)):
+        report.outcome = "failed"
+        report.longrepr = f"It was skipped, which CI doesn't expect: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -66,6 +66,13 @@ FAST = {
 }
 
 
+def takes_a_path_of_its_own(name, backend, dtype):
+    """`xla` has one path for every size of head, and in bfloat16 only casts what it does in float32."""
+    if backend == "xla":
+        return name not in KERNEL_SIZES and (dtype == "float32" or "segment_ids" in CASES[name])
+    return backend != "reference"
+
+
 def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -112,7 +119,7 @@ def one_key(length, dtype, v, batch=1, **per_token):
         case(*row, name, fast=name in FAST[row[1]], slow=name in KERNEL_SIZES)
         for name in CASES
         for row in BOTH
-        if row[1] != "reference"
+        if takes_a_path_of_its_own(name, *row[1:])
     ]
     + [case("delta_rule", "mosaic_tpu", "bfloat16", name) for name in ("grouped heads", "decay per channel")],
 )

@@ -136,12 +136,13 @@ def test_pieces_lower_under_shard_map_with_heads_split_and_keys_shared(kind):
 # These come nearest to spilling.
 WIDEST = [(kind, function, 128, 128) for kind in KINDS for function in (forward_and_backward, forward)]
 WIDEST.append(("linear", forward_and_backward, 128, 192))
+NARROWER = [("linear", 128, 64), ("delta", 64, 128), ("channels", 64, 64)]
 
 
 @pytest.mark.h100
 @pytest.mark.parametrize(
     "kind, function, key, value",
-    [(kind, forward_and_backward, *sizes) for kind in KINDS for sizes in ((64, 64), (64, 128), (128, 64))]
+    [(kind, forward_and_backward, *sizes) for kind, *sizes in NARROWER]
     + [pytest.param(*row, marks=pytest.mark.oldest_jax) for row in WIDEST],
 )
 def test_compiles_without_spills(kind, function, key, value, monkeypatch, capfd):

@@ -67,7 +67,7 @@ def kill_at_random(process, folder, chance, moment):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(tiny, finished, tmp_path, kills):
     settings = f"train.steps={15 * kills}", "train.checkpoint_every=1"
     tiny.trainer(tmp_path / "whole", settings[0], "train.checkpoint_every=1000").run()

@@ -25,7 +25,6 @@ SMALLEST = [
     ("architecture", "overrides"),
     [
         ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
-        ("local-global", ["model.depth=6"]),
         ("dsa", ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"]),
         # A head's output is nearly zero at a document's start, where a tiny epsilon lets the norm magnify rounding.
         ("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"]),
@@ -52,7 +51,6 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
     ("architecture", "overrides", "cards"),
     [
         ("local-global", ["model.depth=6"], 1),
-        ("deltanet-hybrid", ["model.depth=4"], 1),
         ("dsa", ["model.depth=2", "model.top_k=16", "train.remat=true", "train.shard_weights=true"], 8),
         ("deepseek-v3.2", ["model.depth=2"], 1),
         ("deltanet-hybrid", ["model.depth=4", "train.remat=true", "train.shard_weights=true"], 8),
