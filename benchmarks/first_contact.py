@@ -95,7 +95,7 @@ class Visit:
             jax.config.update("jax_compilation_cache_dir", compiled)
             tuner.search()
             jax.config.update("jax_compilation_cache_dir", None)
-        if untried := [each for candidates in tuner.candidates.values() for each in candidates if each.ok is None]:
+        if untried := [each for candidates in tuner.candidates for each in candidates if each.ok is None]:
             self.say(f"  {len(untried)} were not tried: {'; '.join(sorted({x.problem or '' for x in untried}))}")
 
     def run_the_tests(self, chip: Chip) -> None:

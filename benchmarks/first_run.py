@@ -76,6 +76,15 @@ def calls_of(config: str, overrides: list[str], card: str) -> list[tuple[record.
         return [(choice.call, choice.candidates) for choice in calls_to_tune(fitted)]
 
 
+def plan_of(calls: list[tuple[record.Description, list[Candidate]]]) -> tuple[list[Entrant], list[Entrant]]:
+    """Returns the checks of a first run, and the timings that follow if they all pass."""
+    tuner = Tuner(Chip.here(), calls)
+    checks = tuner.due_checks()
+    for entrant in checks:
+        tuner.note(entrant, {})
+    return checks, tuner.due_timings()
+
+
 def main(
     config: Annotated[str, typer.Argument(help="An ablation on bytes.")] = "catalogue",
     overrides: Annotated[list[str] | None, typer.Argument(show_default="size=25m")] = None,
@@ -84,26 +93,18 @@ def main(
     """A timing is charged a whole build, though it would find that of its check on disk."""
     for card in cards.split(","):
         calls = calls_of(config, overrides or ["size=25m"], card)
-        tuner = Tuner(Chip.here(), calls)
-        checks = tuner.due_checks()
-        for call, candidate in checks:
-            key = record.key_of(call)
-            tuner.candidates[key] = record.with_outcomes(tuner.candidates[key], [candidate._replace(ok=True)])
-        plan: list[tuple[Any, Entrant]] = [(trials.check, entrant) for entrant in checks]
-        plan += [(trials.timing, entrant) for entrant in tuner.due_timings()]
-
-        jobs = [functools.partial(build, card, *each) for each in plan]
+        checks, timings = plan_of(calls)
+        plan = [(trials.check, entrant) for entrant in checks] + [(trials.timing, entrant) for entrant in timings]
+        rows = in_turn([functools.partial(build, card, *each) for each in plan], Chip.here().jobs_at_once(), 900, 60)
         total = 0.0
-        for (trial, (call, candidate)), row in zip(
-            plan, in_turn(jobs, Chip.here().jobs_at_once(), 900, 60), strict=True
-        ):
+        for (trial, (call, candidate)), row in zip(plan, rows, strict=True):
             if "problem" in row:
                 raise SystemExit(f"{record.label_of(call)} on {candidate.label}: {row['problem']}")
             total += row["cpu_seconds"]
             print(f"{row['cpu_seconds']:4.0f} s  {trial.__name__} of {candidate.label}, {record.label_of(call)}")
         with_kernels = len({record.key_of(call) for call, _ in checks})
-        print(f"{card}: {with_kernels} of {len(calls)} calls have a kernel; {len(checks)} checks and ", end="")
-        print(f"{len(plan) - len(checks)} timings take {total / 60:.1f} CPU minutes", flush=True)
+        print(f"{card}: {with_kernels} of {len(calls)} calls have a kernel")
+        print(f"{card}: {len(checks)} checks and {len(timings)} timings take {total / 60:.1f} CPU minutes", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """That the benchmarks run and count rightly. No time is asserted."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -16,14 +17,14 @@ import jax.numpy as jnp
 import pytest
 import typer
 
-from benchmarks import cpu, decoding, models, ops, smoke, sparse, steps
+from benchmarks import cpu, decoding, first_run, models, ops, smoke, sparse, steps
 from benchmarks.cases import CASES, Case
 from benchmarks.measure import check_and_time
 from benchmarks.peers import Peer
 from jaxattn.ops import backends, hardware
 from jaxattn.ops.sparse.scores import index_scores
-from jaxattn.tuning import measure
-from jaxattn.tuning.isolation import Chip
+from jaxattn.tuning import measure, trials
+from jaxattn.tuning.isolation import Chip, in_turn
 
 TINY = Case("tiny", "attention", 1, 32, heads=2, key_heads=1, dim=8, span=4)
 (XLA,) = ops.implementations(TINY, Chip("cpu", None, {}))
@@ -35,14 +36,14 @@ def measured(*arguments, **keywords):
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """Spares each job an import of JAX. `test_tuner.py` and the tests of hangs below start real processes."""
+    """Spares each job an import of JAX. `test_isolation.py` and the tests of hangs below start real processes."""
 
-    def in_turn(jobs, *limits):
+    def here(jobs, *limits):
         for job in jobs:
             yield {name: value for found in pickle.loads(pickle.dumps(job))() for name, value in found.items()}
 
     for module in (decoding, models, sparse):
-        monkeypatch.setattr(module, "in_turn", in_turn)
+        monkeypatch.setattr(module, "in_turn", here)
         monkeypatch.setattr(module, "find_chip", Chip.here)
 
 
@@ -243,6 +244,22 @@ def test_first_contact_reaches_every_kernel_that_a_hopper_card_can_run(monkeypat
     assert all({"xla", "mosaic_gpu"} <= {kernel.backend for kernel in own} for own in kernels.values())
     assert [kernel.label for kernel in kernels["window"][1:3]] == ["cudnn max_documents=32", "cudnn max_documents=0"]
     assert {kernel.options.get("masked") for kernel in kernels["sparse attention"]} == {None, True, False}
+
+
+@pytest.mark.h100
+def test_a_first_run_of_the_catalogue_builds_one_kernel_a_call_and_times_only_attention():
+    def backends_of(entrants):
+        return collections.Counter(candidate.backend for _, candidate in entrants)
+
+    checks, timings = first_run.plan_of(first_run.calls_of("catalogue", ["size=25m"], "a100"))
+    assert backends_of(checks) == {"cudnn": 3} and not timings
+    checks, timings = first_run.plan_of(first_run.calls_of("catalogue", ["size=25m"], "h100"))
+    assert backends_of(checks) == {"mosaic_gpu": 11, "cudnn": 3}
+    assert [call["op"] for call, _ in timings] == ["attention"] * 6
+
+    selection = next(entrant for entrant in checks if entrant.call["op"] == "select_tokens")
+    (row,) = in_turn([functools.partial(first_run.build, "h100", trials.check, selection)], 1, 280, 60)
+    assert row.keys() == {"cpu_seconds"}
 
 
 UNRULY_TESTS = """

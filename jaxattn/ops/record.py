@@ -1,6 +1,6 @@
 """What tuning has found on this kind of chip: for each op call, the candidates that it tried.
 
-Each call has a file of its own, which is replaced whole. So writers need no lock, and damage costs one call.
+Each call has a file of its own, which is replaced whole. So readers need no lock, and damage costs one call.
 """
 
 import contextlib

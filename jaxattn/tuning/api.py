@@ -63,16 +63,18 @@ def tune(
     limits = _Limits.parse({"compile_limit": compile_limit, "run_limit": run_limit}).model_dump()
     if is_ablation(config):
         ablation = read_ablation(config, overrides)
-        configs, given = ablation.run_configs, ablation.given
+        configs = ablation.run_configs
+        given = ablation.given
     else:
-        configs, given = [read_run_config(config, overrides)], given_keys(config, overrides)
+        configs = [read_run_config(config, overrides)]
+        given = given_keys(config, overrides)
     chip, choices = survey([each.on_any_device() for each in configs], given)
     with recording_tuner(chip, choices, again=again, **limits) as tuner:
         tuner.search()
     log.info("The record for %s is in %s", chip.setting["chip"], record.folder_of(chip.setting))
 
     rows = []
-    for choice, candidates in zip(choices, tuner.candidates.values(), strict=True):
+    for choice, candidates in zip(choices, tuner.candidates, strict=True):
         best = record.best(candidates, untuned=Candidate(choice.backend, choice.options).label)
         for candidate in candidates:
             row = {"op": choice.op, "call": choice.call} | {name: getattr(candidate, name) for name in _SHOWN}
@@ -85,7 +87,7 @@ def survey(configs: Sequence[RunConfig], given: set[str]) -> tuple[Chip, list[Ch
     if hosts.devices_are_open():
         row = next(_trace(configs, given, set()))
     else:
-        configs = [part for config in configs if (part := _importable_part(config))]
+        configs = [part for part in map(_importable_part, configs) if part]
         modules = {MIXERS[config.mixer(name).kind].__module__ for config in configs for name in config.mixers}
         (row,) = in_turn([functools.partial(_trace, configs, given, modules)], 1, 600, 600)
     if "refused" in row:

@@ -76,7 +76,8 @@ class _Edges:
         return marks
 
     def _telling_tokens(self, first: int) -> list[int]:
-        keys, sinks = self.call["keys"], self.call.get("sink_tokens", 0)
+        keys = self.call["keys"]
+        sinks = self.call.get("sink_tokens", 0)
         random = np.random.default_rng(0)
         boundaries = [*self.starts, sinks, keys, *random.permutation(np.arange(_TILE, keys, _TILE))]
         tokens = [first, *(token for boundary in boundaries for token in (boundary - 1, boundary))]
@@ -114,24 +115,31 @@ def _odd_tokens(like: Marks) -> Marks:
 
 
 def _for_attention(edges: _Edges, like: Example) -> Iterator[Marked]:
-    """A key whose value is zero where the cotangent isn't has a score's gradient of minus its weight times a sum."""
-    dim, value = edges.call["dim"], edges.call["value"]
-    k, v = (_HEIGHT * edges.marks(channels) for channels in (dim, value))
-    v = _carrying(~k.any(-1), v)
+    """Yields one example with marks on the keys, and one with marks on the queries.
+
+    A score's gradient is its weight times a difference: the key's value less the query's output, both along the
+    cotangent. The keys that are checked have a value of zero in channel 0, so that nothing cancels in that difference.
+    """
+    dim = edges.call["dim"]
+    value = edges.call["value"]
+    k = _HEIGHT * edges.marks(dim)
+    v = _carrying(~k.any(-1), _HEIGHT * edges.marks(value))
     if edges.call.get("latent"):
         k = v
     example = edges.example(like, cotangent=np.arange(value) == 0, k=k, v=v)
     yield Marked(example, {"output": _MARKED_CHANNELS, "gradient for q": _MARKED_CHANNELS})
 
-    q, cotangent = (_HEIGHT * edges.marks(channels, on_queries=True) for channels in (dim, value))
-    example = edges.example(like, _carrying(1, cotangent), q=q, k=_odd_tokens(k), v=_odd_tokens(v))
+    q = _HEIGHT * edges.marks(dim, on_queries=True)
+    cotangent = _carrying(1, _HEIGHT * edges.marks(value, on_queries=True))
+    example = edges.example(like, cotangent, q=q, k=_odd_tokens(k), v=_odd_tokens(v))
     exact = {"gradient for k": _OF_EVEN_TOKENS}
     yield Marked(example, exact if edges.call.get("latent") else exact | {"gradient for v": _MARKED_CHANNELS})
 
 
 def _for_the_indexers_loss(edges: _Edges, like: Example) -> Iterator[Marked]:
     """The indexer scores all keys alike. Attention all but ignores some, whose gradient is then their weight."""
-    dim, index_dim = edges.call["dim"], edges.call["index_dim"]
+    dim = edges.call["dim"]
+    index_dim = edges.call["index_dim"]
     first_channel = np.arange(dim) == 0
     loud = round(4 * dim**0.5) * first_channel  # a logit of about 4, once it is scaled
     shared = {"cotangent": 1, "q": first_channel, "index_w": 1}

@@ -147,7 +147,8 @@ class _Draws:
         return inputs
 
     def indexer(self, weight: float) -> Arrays:
-        heads, dim = self.call["index_heads"], self.call["index_dim"]
+        heads = self.call["index_heads"]
+        dim = self.call["index_dim"]
         return {
             "index_q": self.rounded(*self.queries, heads, dim),
             "index_k": self.rounded(*self.keys, dim),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jaxattn.errors import InputError
+from jaxattn.ops import record
 from jaxattn.ops.backends import Choice
 from jaxattn.ops.record import Verdicts
 from jaxattn.runtime import hosts
@@ -34,10 +35,10 @@ def _is_on_an_accelerator() -> bool:
 
 def _check_kernels(work: Work) -> Verdicts:
     try:
-        choices = calls_to_tune(work.configs)
-    except InputError:  # the trainer refuses that run, with the reason
+        return prove_kernels(Chip.here(), calls_to_tune(work.configs), work.seconds)
+    except (InputError, OSError) as error:  # without checked kernels a run is only slower
+        log.warning("the kernels were not checked: %s", error)
         return {}
-    return prove_kernels(Chip.here(), choices, work.seconds)
 
 
 def prove_kernels(chip: Chip, choices: Sequence[Choice], run_seconds: float = math.inf) -> Verdicts:
@@ -54,10 +55,12 @@ def prove_kernels(chip: Chip, choices: Sequence[Choice], run_seconds: float = ma
     log.info("Checking the kernels on this %s, once, in about %d s; --no-tune skips it", chip.setting["chip"], seconds)
     with recording_tuner(chip, choices, seconds=run_seconds) as tuner:
         tuner.prove_likeliest()
-    for choice, candidates in zip(choices, tuner.candidates.values(), strict=True):
+    verdicts: Verdicts = {}
+    for choice, candidates in zip(choices, tuner.candidates, strict=True):
+        verdicts.setdefault(record.key_of(choice.call), []).extend(each._asdict() for each in candidates)
         for candidate in candidates:
             if candidate.ok is False:
                 log.warning("%s on %s won't be used: %s", choice.op, candidate.label, candidate.problem)
             elif candidate.ok is None and candidate.problem:
                 log.warning("%s on %s is left for the next start: %s", choice.op, candidate.label, candidate.problem)
-    return {key: [each._asdict() for each in candidates] for key, candidates in tuner.candidates.items()}
+    return verdicts

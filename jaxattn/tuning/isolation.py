@@ -35,7 +35,8 @@ from jaxattn.runtime import hosts
 Row = dict[str, Any]
 Job = Callable[[], Iterator[Row]]
 
-COMPILING, RUNNING = "compiling", "running"
+COMPILING = "compiling"
+RUNNING = "running"
 _OPENING = "opening the chip"
 
 _MOST_AT_ONCE = 16
@@ -79,6 +80,8 @@ class Chip(NamedTuple):
 
     def jobs_at_once(self) -> int:
         """Counts the processes that can work on the chip beside this one. Only one can hold a TPU."""
+        if multiprocessing.current_process().daemon:  # a pool's worker may not start any
+            return 0
         if self.platform == "tpu":
             return 0 if hosts.devices_are_open() else 1
         if self.platform == "gpu" and hosts.devices_are_open():

@@ -16,8 +16,8 @@ Results = Mapping[str, ArrayLike]
 
 # Of the norm of a difference over the norm of what is expected, by the inputs' type.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
-# How far a number with an exact value may be off after a few roundings to bfloat16, and what counts as zero.
-_EXACT_SHARE, _EXACT_ZERO = 0.05, 5e-4
+_EXACT_SHARE = 0.05  # how far a number with an exact value may be off, after a few roundings to bfloat16
+_EXACT_ZERO = 5e-4  # below any share of a mark
 _ROUNDING = 1e-6  # what float32 leaves of a zero, with inputs of about 1
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _ENOUGH_SECONDS = 7, 0.04, 50, 2.0
 
@@ -48,7 +48,8 @@ def compare(found: Results, expected: Results, tolerance: float) -> Row:
 def first_mismatch(found: np.ndarray, expected: np.ndarray) -> str | None:
     """Holds each number against its exact value, and describes the first that is off. Token slots are in any order."""
     if np.issubdtype(expected.dtype, np.integer):
-        found, expected = np.sort(found), np.sort(expected)
+        found = np.sort(found)
+        expected = np.sort(expected)
         is_right = found == expected
     else:
         found = found.astype(np.float32)

@@ -1,6 +1,7 @@
 """Joins a tuner to the user's cache: it starts from this chip's record, and adds each outcome to that as it comes."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,15 +26,16 @@ log = logging.getLogger(__name__)
 def calls_to_tune(configs: Sequence[RunConfig]) -> list[Choice]:
     """Traces the calls that these runs leave to `auto`, on one device's share of a micro-batch, as if none was tuned.
 
-    Of those that share a verdict, one stands for all.
+    One call stands for all that have its verdict and its candidates.
     """
-    calls: dict[str, Choice] = {}
+    calls: dict[tuple[str, ...], Choice] = {}
     for config in configs:
         for stage in config.stage_configs:
             with record.pinned({}):
                 by_mixer = op_calls(stage, Model.abstract(stage), sequences_on_a_device(stage, jax.device_count()))
-            for choices in by_mixer.values():
-                calls |= {record.key_of(choice.call): choice for choice in choices if choice.candidates}
+            for choice in itertools.chain(*by_mixer.values()):
+                if choice.candidates:
+                    calls[record.key_of(choice.call), *(each.label for each in choice.candidates)] = choice
     return list(calls.values())
 
 

@@ -67,13 +67,15 @@ class _Trial:
     def find_problem(self) -> Generator[Row, None, str | None]:
         """Returns what is wrong with the candidate's results, if anything is."""
         found, expected = yield from self._both_results(self._random)
-        if problem := measure.compare(found, expected, measure.TOLERANCE[self.call["dtype"]]).get("problem"):
-            return problem
+        comparison = measure.compare(found, expected, measure.TOLERANCE[self.call["dtype"]])
+        if "problem" in comparison:
+            return comparison["problem"]
         for marked in marked_examples(self.call, self._random):
             found, expected = yield from self._both_results(marked.example)
             for name, index in marked.exact.items():
-                if problem := measure.first_mismatch(found[name][index], expected[name][index]):
-                    return f"with marked tokens, its {name} {problem}"
+                mismatch = measure.first_mismatch(found[name][index], expected[name][index])
+                if mismatch:
+                    return f"with marked tokens, its {name} {mismatch}"
         return None
 
     def _both_results(self, example: Example) -> Generator[Row, None, tuple[dict[str, Any], dict[str, Any]]]:

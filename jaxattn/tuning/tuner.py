@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -31,7 +31,7 @@ class Tuner:
     """Holds what is known of each call's candidates, which come likeliest winner first, and adds to it.
 
     Args:
-        calls: Each call with its candidates. No two may share a verdict.
+        calls: Each call with its candidates. A candidate is tried once for all the calls that share a verdict.
         compile_limit: The seconds that a build may take, or a run of the reference.
         run_limit: The seconds after which a candidate counts as hanging.
         seconds: After this long, nothing more is tried.
@@ -51,13 +51,13 @@ class Tuner:
         self._chip = chip
         self._limits = compile_limit, run_limit, time.monotonic() + seconds
         self._on_outcome = on_outcome
-        self._calls = {record.key_of(call): call for call, _ in calls}
-        self.candidates = {record.key_of(call): list(candidates) for call, candidates in calls}
+        self._calls = [call for call, _ in calls]
+        self.candidates = [list(candidates) for _, candidates in calls]
 
     def prove_likeliest(self) -> None:
         """Checks each backend's likeliest kernel, and the next if that fails. Times them only where several pass."""
-        while due := self.due_checks():
-            self._check(due)
+        while self.due_checks():
+            self._check(self.due_checks())
         self._time(self.due_timings())
 
     def due_checks(self) -> list[Entrant]:
@@ -89,17 +89,23 @@ class Tuner:
     def _by_rank(self, select: Callable[[list[Candidate]], list[Candidate]]) -> list[Entrant]:
         """Lists the first that `select` gives for each call, then the second of each, and so on."""
         ranked = [
-            (rank, Entrant(self._calls[key], candidate))
-            for key, candidates in self.candidates.items()
+            (rank, Entrant(call, candidate))
+            for call, candidates in zip(self._calls, self.candidates, strict=True)
             for rank, candidate in enumerate(select(candidates))
         ]
-        return [entrant for _, entrant in sorted(ranked, key=lambda pair: pair[0])]
+        distinct: dict[tuple[str, str], Entrant] = {}
+        for _, entrant in sorted(ranked, key=lambda pair: pair[0]):
+            distinct.setdefault((record.key_of(entrant.call), entrant.candidate.label), entrant)
+        return list(distinct.values())
 
     def _check(self, entrants: list[Entrant]) -> None:
         self._run(trials.check, as_compiled, entrants)
 
     def _time(self, entrants: list[Entrant]) -> None:
-        self._run(trials.timing, lambda *arguments, **keywords: enumerate(in_turn(*arguments, **keywords)), entrants)
+        def numbered(*arguments: Any, **keywords: Any) -> Iterator[tuple[int, Row]]:
+            return enumerate(in_turn(*arguments, **keywords))
+
+        self._run(trials.timing, numbered, entrants)
 
     def _run(self, trial: Callable[..., Iterator[Row]], schedule: Callable, entrants: list[Entrant]) -> None:
         """Runs the trials in other processes. Those that find no room on the device then run in this one."""
@@ -108,15 +114,16 @@ class Tuner:
             return [functools.partial(trial, call, candidate, self._chip) for call, candidate in entrants]
 
         left = entrants
-        if children := self._chip.jobs_at_once():
+        children = self._chip.jobs_at_once()
+        if children:
             left = []
             for number, row in schedule(jobs(entrants), children, *self._limits):
                 if "no_room" in row and hosts.devices_are_open():
                     left.append(entrants[number])
                 else:
-                    self._note(entrants[number], row)
+                    self.note(entrants[number], row)
         for number, row in schedule(jobs(left), threads_at_once(), *self._limits, in_threads=True):
-            self._note(left[number], row)
+            self.note(left[number], row)
             if "hung" in row or ("problem" in row and not _device_works()):
                 call, candidate = left[number]
                 raise DeviceLost(
@@ -124,10 +131,12 @@ class Tuner:
                     "start again in a new process, which won't use that kernel"
                 )
 
-    def _note(self, entrant: Entrant, row: Row) -> None:
+    def note(self, entrant: Entrant, row: Row) -> None:
+        """Takes in the outcome of a trial."""
         candidate = _with_outcome(entrant, row)
-        key = record.key_of(entrant.call)
-        self.candidates[key] = record.with_outcomes(self.candidates[key], [candidate])
+        for number, call in enumerate(self._calls):
+            if record.key_of(call) == record.key_of(entrant.call):
+                self.candidates[number] = record.with_outcomes(self.candidates[number], [candidate])
         self._on_outcome(entrant.call, candidate)
 
 

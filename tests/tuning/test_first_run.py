@@ -11,12 +11,14 @@ import pytest
 import jaxattn
 from jaxattn.ablation.config import read_ablation
 from jaxattn.cli.arguments import parse_overrides
+from jaxattn.model.decoder import Model
 from jaxattn.ops import hardware, record
 from jaxattn.ops.attention import cudnn
 from jaxattn.retrofit import retrofit
 from jaxattn.retrofit.api import Retrofit
 from jaxattn.runtime.chips import CHIPS
 from jaxattn.training import forecast, memory
+from jaxattn.training.preflight import backend_choices
 from jaxattn.training.trainer import Trainer
 from jaxattn.tuning import first_run
 from tests.training.tiny import ROOT, Crash, finish
@@ -77,6 +79,15 @@ def test_a_cache_that_cannot_be_written_costs_no_kernel(tiny, tmp_path, hopper, 
     assert backends_of(tiny, tmp_path / "run") == ["mosaic_gpu"] and record.read_all() == {}
 
 
+def test_a_check_that_cannot_start_does_not_stop_the_run(tiny, tmp_path, hopper, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise OSError("too many open files")
+
+    monkeypatch.setattr("jaxattn.tuning.tuner.as_compiled", refuse)
+    assert backends_of(tiny, tmp_path) == ["xla"]
+    assert "the kernels were not checked: too many open files" in capsys.readouterr().err
+
+
 def test_the_check_is_at_the_batch_that_fits_a_device(tiny, tmp_path, hopper, monkeypatch):
     settings = "train.batch=32", "train.length=32", "model.mlp_width=8192"
     config = tiny.config(*settings, "model.dtype=bfloat16", "model.vocab_size=256")
@@ -84,6 +95,17 @@ def test_the_check_is_at_the_batch_that_fits_a_device(tiny, tmp_path, hopper, mo
     monkeypatch.setattr(memory, "capacity", lambda devices: int(1.3 * needed))
     backends_of(tiny, tmp_path, *settings)
     assert [call["batch"] for call in hopper.calls] == [32 // 4 // 2]
+
+
+def test_calls_share_a_check_only_as_far_as_they_share_kernels(tiny, hopper):
+    """A batch of two is cut into pieces, and the two larger ones are not."""
+    settings = "model.dtype=bfloat16", "model.vocab_size=256", "train.length=2048"
+    configs = [tiny.config(*settings, f"train.batch={batch}", architecture="gated-deltanet") for batch in (64, 128, 2)]
+    verdicts = first_run.check_kernels(lambda: forecast.Work(configs, 1000))
+    assert sorted(label for _, label in hopper.checked) == ["mosaic_gpu in_pieces=False", "mosaic_gpu in_pieces=True"]
+    with record.pinned(verdicts):
+        choices = [backend_choices(config, Model.abstract(config), 2)[0] for config in configs]
+    assert [choice["options"]["in_pieces"] for choice in choices] == [False, False, True]
 
 
 @pytest.mark.parametrize(("seconds", "checks"), [(3, 0), (4, 2)])

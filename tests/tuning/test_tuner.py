@@ -20,7 +20,7 @@ CUDNN, XLA = Candidate("cudnn", {}), Candidate("xla", {})
 def proved(candidates, **limits):
     one = Tuner(Chip.here(), [(ATTENTION, candidates)], **limits)
     one.prove_likeliest()
-    return one.candidates[record.key_of(ATTENTION)]
+    return one.candidates[0]
 
 
 def test_a_kernel_without_a_rival_is_checked_and_nothing_is_timed(pretended):
@@ -89,7 +89,7 @@ def test_only_a_candidates_own_fault_is_held_against_it(monkeypatch):
     call = ATTENTION | {"batch": 1, "length": 700, "keys": 700, "window": 8}
     search = Tuner(Chip.here(), [(call, [Candidate("xla", each) for each in planted.FAULTS])], run_limit=6)
     search.search()
-    (found,) = search.candidates.values()
+    (found,) = search.candidates
     wrong, wrong_when_long, slow, crashing, hanging, killed, full_disk, no_memory, in_this_process = found
 
     assert wrong.problem == "at 608 tokens, its gradient for k differs by 0.01" and wrong.wrong
