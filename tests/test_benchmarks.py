@@ -21,7 +21,7 @@ from benchmarks import cpu, decoding, first_run, models, ops, smoke, sparse, ste
 from benchmarks.cases import CASES, Case
 from benchmarks.measure import check_and_time
 from benchmarks.peers import Peer
-from jaxattn.ops import backends, hardware
+from jaxattn.ops import hardware
 from jaxattn.ops.sparse.scores import index_scores
 from jaxattn.tuning import measure, trials
 from jaxattn.tuning.isolation import Chip, in_turn
@@ -239,7 +239,6 @@ def test_first_contact_needs_only_jax_saves_as_it_goes_and_keeps_its_deadline(tm
 
 def test_first_contact_reaches_every_kernel_that_a_hopper_card_can_run(monkeypatch):
     monkeypatch.setattr(hardware, "compute_capability", lambda: 9.0)
-    monkeypatch.setattr(backends, "_run", lambda implementation, options, call: jax.tree.leaves(call)[:2])
     kernels = {name: smoke.distinct_kernels(x) for name, x in next(smoke.survey(smoke.SMALL))["choices"].items()}
     assert all({"xla", "mosaic_gpu"} <= {kernel.backend for kernel in own} for own in kernels.values())
     assert [kernel.label for kernel in kernels["window"][1:3]] == ["cudnn max_documents=32", "cudnn max_documents=0"]
