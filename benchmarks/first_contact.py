@@ -82,8 +82,7 @@ class Visit:
 
         def on_outcome(call: Description, tried: Candidate) -> None:
             if tried.ok is not None:
-                outcome = tried.problem or (f"{1e3 * tried.seconds:,.3f} ms" if tried.seconds else "right")
-                self.found(names[str(call)], tried, outcome, tried._asdict(), not tried.ok)
+                self.found(names[str(call)], tried, tried.outcome, tried._asdict(), not tried.ok)
 
         calls = [
             (choice.call, [each for each in choice.candidates if (name, each.backend) not in failed])

@@ -43,6 +43,13 @@ class Candidate(NamedTuple):
     def label(self) -> str:
         return " ".join([self.backend, *(f"{name}={value}" for name, value in self.options.items())])
 
+    @property
+    def outcome(self) -> str:
+        """Says in a few words what its latest trial found."""
+        if self.problem:
+            return self.problem
+        return f"{1e3 * self.seconds:,.3f} ms" if self.seconds else "right"
+
 
 def with_outcomes(candidates: Sequence[Candidate], tried: Sequence[Candidate]) -> list[Candidate]:
     """Replaces each candidate by its entry in `tried`, if it has one."""

@@ -60,8 +60,7 @@ def recording_tuner(chip: Chip, choices: Sequence[Choice], *, again: bool = Fals
     def on_outcome(call: Description, candidate: Candidate) -> None:
         nonlocal done
         done += 1
-        outcome = candidate.problem or (f"{1e3 * candidate.seconds:,.3f} ms" if candidate.seconds else "right")
-        progress.update(done, None, f"{call['op']} on {candidate.label}: {outcome}")
+        progress.update(done, None, f"{call['op']} on {candidate.label}: {candidate.outcome}")
         if candidate.ok is None:  # nothing was learned, so an earlier verdict stands
             return
         others = [each for each in record.read(folder, record.key_of(call)) or [] if each.label != candidate.label]
