@@ -66,13 +66,15 @@ def calls_of(config: str, overrides: list[str], card: str) -> list[tuple[record.
     from jaxattn.ablation.config import read_ablation
     from jaxattn.cli.arguments import parse_overrides
     from jaxattn.runtime.chips import CHIPS
-    from jaxattn.training.memory import Footprint
+    from jaxattn.training.memory import MemoryEstimator
     from jaxattn.tuning.session import calls_to_tune
 
     ablation = read_ablation(config, parse_overrides(overrides))
     with as_on(card):
         configs = [each.with_vocab_size(256) for each in ablation.run_configs]
-        fitted = [Footprint(each).fitted(each, ablation.given, 1, CHIPS[card].training_memory) for each in configs]
+        fitted = [
+            MemoryEstimator(each).fitted(each, ablation.given, 1, CHIPS[card].training_memory) for each in configs
+        ]
         return [(choice.call, choice.candidates) for choice in calls_to_tune(fitted)]
 
 

@@ -10,7 +10,7 @@ from jaxattn.config.run import read_run_config
 from jaxattn.model.devices import Devices
 from jaxattn.runtime import terminal
 from jaxattn.runtime.units import binary_bytes
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 
 _PORTABLE_125M = "size=125m", "model.vocab_size=257", "model.dtype=bfloat16", "model.backend=xla"
 
@@ -22,7 +22,7 @@ def main(
     rows = []
     for name in architectures.split(","):
         config = read_run_config(name, parse_overrides([*_PORTABLE_125M, *(overrides or [])]))
-        step = Stepper(config, Devices(h100_devices())).compiled("train")
+        step = TrainStep(config, Devices(h100_devices())).compiled("train")
         memory = step.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
         rows.append([name, *(f"{count:,}" for count in launches(step)), binary_bytes(memory)])
         terminal.tell(f"built {name}", "dim")

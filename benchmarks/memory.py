@@ -9,8 +9,8 @@ from benchmarks.h100 import h100_devices
 from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.model.devices import Devices
 from jaxattn.runtime.units import binary_bytes
-from jaxattn.training.memory import Footprint
-from jaxattn.training.step import Stepper
+from jaxattn.training.memory import MemoryEstimator
+from jaxattn.training.step import TrainStep
 
 SHAPES = {"2K": {"length": 2048, "batch": 8}, "32K": {"length": 32768, "batch": 1, "remat": True}}
 
@@ -21,10 +21,12 @@ def config_of(architecture: str, shape: str, depth: int = 24) -> RunConfig:
 
 
 def estimated_and_counted(config: RunConfig) -> tuple[int, int]:
-    step = Stepper(config, Devices(h100_devices())).lower("train").compile({"xla_backend_optimization_level": 0})
+    step = TrainStep(config, Devices(h100_devices())).lower("train").compile({"xla_backend_optimization_level": 0})
     counted = step.memory_analysis()
     assert counted
-    return sum(Footprint(config).estimate(config.train, 1)), counted.argument_size_in_bytes + counted.temp_size_in_bytes
+    return sum(
+        MemoryEstimator(config).estimate(config.train, 1)
+    ), counted.argument_size_in_bytes + counted.temp_size_in_bytes
 
 
 def main(

@@ -19,7 +19,7 @@ from jaxattn.config.run import RunConfig
 from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Cache, Logits, Model, Weights
 from jaxattn.model.devices import Devices
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 from jaxattn.tuning import measure
 from jaxattn.tuning.isolation import Row
 
@@ -41,12 +41,12 @@ def time_step(step: jax.stages.Compiled, state: PyTree, *fixed: Any) -> Iterator
 
 def training(config: RunConfig) -> Iterator[Row]:
     devices = Devices(jax.devices()[:1])
-    stepper, shape = Stepper(config, devices), (config.train.batch, config.train.length)
-    step = stepper.compiled("train")
+    train_step, shape = TrainStep(config, devices), (config.train.batch, config.train.length)
+    step = train_step.compiled("train")
     yield {}
     inputs, targets = np.random.RandomState(0).randint(config.model.vocab_size or 0, size=(2, *shape), dtype=np.int32)
-    batch = devices.shard(Batch(inputs, targets, np.zeros(shape, np.int32)), stepper.batch)
-    yield from time_step(step, stepper.start(0), batch, np.float32(1e-4))
+    batch = devices.shard(Batch(inputs, targets, np.zeros(shape, np.int32)), train_step.batch)
+    yield from time_step(step, train_step.start(0), batch, np.float32(1e-4))
 
 
 def decoding(config: RunConfig) -> Iterator[Row]:

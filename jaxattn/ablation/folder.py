@@ -17,7 +17,7 @@ from jaxattn.checkpoints.run_folder import RunFolder, is_free_to_change
 from jaxattn.config.run import RunConfig
 from jaxattn.data.corpus import Corpus
 from jaxattn.errors import InputError, RunError
-from jaxattn.runtime.files import read_json, write_json, write_whole
+from jaxattn.runtime.files import atomic_write, read_json, write_json
 from jaxattn.training.metrics import metrics_until
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _SOURCES_MARK = rb'\{(\s*"[^"]+": "(revision \d+|[0-9a-f]{64})",?)+\s*\}'
 _ASIDE, FIGURES = "superseded", "figures"
 _SOURCES = "mixers.json"
 DIVERGED = "diverged.json"
-SHEET = "arm.json"
+ARM_INFO = "arm.json"
 
 # All that a run's outcome depends on: config keys, digests of the data, and the version of each mixer's code.
 Identity = dict[str, Any]
@@ -67,11 +67,9 @@ def _differences(stored: Identity | None, wanted: Identity) -> list[str]:
 
 
 def protocol_in(path: Path) -> int:
-    """That of the runs which a folder holds. Those of the first have no sheet, until they are taken up again."""
-    sheets = [file.with_name(SHEET) for file in path.glob(f"*/{_SOURCES}") if file.with_name("run.json").exists()]
-    return min(
-        (read_json(sheet).get("protocol", PROTOCOL) if sheet.exists() else 1 for sheet in sheets), default=PROTOCOL
-    )
+    """Returns the version of the protocol under which a folder's runs were trained. The first wrote no `ARM_INFO`."""
+    infos = [file.with_name(ARM_INFO) for file in path.glob(f"*/{_SOURCES}") if file.with_name("run.json").exists()]
+    return min((read_json(info).get("protocol", PROTOCOL) if info.exists() else 1 for info in infos), default=PROTOCOL)
 
 
 def folder_name(*parts: str) -> str:
@@ -100,7 +98,7 @@ class AblationFolder:
         """Nothing that another program or a person wrote is overwritten."""
         files = {self.path / name: mark for name, mark in zip(OUTPUTS, _MARKS, strict=True)}
         files |= {self.path / name / _SOURCES: _SOURCES_MARK for name in self._wanted}
-        files |= {self.path / name / SHEET: rb'\{\s*"protocol": ' for name in self._wanted}
+        files |= {self.path / name / ARM_INFO: rb'\{\s*"protocol": ' for name in self._wanted}
         for file, mark in files.items():
             if file.is_dir() or (file.exists() and not re.match(mark, file.read_bytes(), re.DOTALL)):
                 name = file.relative_to(self.path)
@@ -167,10 +165,10 @@ class AblationFolder:
         (self.path / name).mkdir(exist_ok=True)
         write_json(self.path / name / _SOURCES, sources)
 
-    def describe(self, name: str, protocol: int, sheet: dict[str, Any]) -> None:
+    def describe(self, name: str, protocol: int, info: dict[str, Any]) -> None:
         if (self.path / name / _SOURCES).exists():
             with self._lock("folder"):
-                write_json(self.path / name / SHEET, {"protocol": protocol, "arm": sheet})
+                write_json(self.path / name / ARM_INFO, {"protocol": protocol, "arm": info})
 
     def record_divergence(self, name: str, error: str) -> None:
         """It would only happen again, so the run counts as finished."""
@@ -192,7 +190,7 @@ class AblationFolder:
         with self._lock("folder"):
             self._check_is_ours()
             for name, text in zip(OUTPUTS, texts, strict=True):
-                write_whole(self.path / name, text)
+                atomic_write(self.path / name, text)
 
     def _stored(self) -> list[Path]:
         return [file.parent for where in ("*", f"{_ASIDE}/*") for file in sorted(self.path.glob(f"{where}/{_SOURCES}"))]

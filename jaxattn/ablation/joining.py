@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxattn.ablation.folder import SHEET, AblationFolder, outcome_in
+from jaxattn.ablation.arm_info import ArmInfo
+from jaxattn.ablation.folder import ARM_INFO, AblationFolder, outcome_in
 from jaxattn.ablation.outputs import write_outputs
 from jaxattn.ablation.results import Attempt, Results
-from jaxattn.ablation.sheet import Sheet
 from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder, is_free_to_change
 from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import without_stage
@@ -31,7 +31,7 @@ _NOT_OF_THE_SCORE = ("train.needle", "train.first_token")
 
 class _Found(NamedTuple):
     path: Path
-    sheet: Sheet
+    info: ArmInfo
     config: RunConfig
     terms: dict[str, Any]  # all that must be equal for two runs to be ranked together
     model: dict[str, Any]  # all that must be equal for them to be one arm
@@ -57,34 +57,33 @@ def report(folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], o
     if not found:
         raise InputError(warnings[0] if warnings else "name at least one folder")
     groups = _grouped(found, lambda run: run.terms)
-    texts, recalls = ([group for group in groups if group[0].sheet.is_recall == kind] for kind in (False, True))
+    texts, recalls = ([group for group in groups if group[0].info.is_recall == kind] for kind in (False, True))
     ordered = []
     for number, group in enumerate(texts, 1):
-        if differing := number > 1 and not group[0].sheet.setting and _differing(texts[0][0], group[0]):
-            names = listed(list(dict.fromkeys(run.sheet.name for run in group)))
-            warnings.append(f"{names} can't be ranked with {texts[0][0].sheet.name}: {differing}.")
+        if differing := number > 1 and not group[0].info.setting and _differing(texts[0][0], group[0]):
+            names = listed(list(dict.fromkeys(run.info.name for run in group)))
+            warnings.append(f"{names} can't be ranked with {texts[0][0].info.name}: {differing}.")
         # A recall run belongs to the text run of its arm that lies beside it.
-        own = {(run.path.parent, run.sheet.name, repr(run.sheet.setting)) for run in group}
+        own = {(run.path.parent, run.info.name, repr(run.info.setting)) for run in group}
         beside = [
-            [run for run in each if (run.path.parent, run.sheet.name, repr(run.sheet.setting)) in own]
-            for each in recalls
+            [run for run in each if (run.path.parent, run.info.name, repr(run.info.setting)) in own] for each in recalls
         ]
         ordered += [group, *filter(None, [max(beside, key=len, default=None)])]
     if not ordered:
         raise InputError("the folders hold only recall runs, and none on text")
 
-    sheets, attempts = [], list[Attempt]()
+    infos, attempts = [], list[Attempt]()
     for group in ordered:
         arms = _arms(group)
-        sheets.append([sheet for sheet, _ in arms])
+        infos.append([info for info, _ in arms])
         attempts += [
-            Attempt(sheet, run.path, run.config.train.seed, run.config.train.learning_rate, run.outcome)
-            for sheet, runs in arms
+            Attempt(info, run.path, run.config.train.seed, run.config.train.learning_rate, run.outcome)
+            for info, runs in arms
             for run in runs
             if run.outcome
         ]
-    sheets[0][0].warnings.extend(warnings)
-    return write_outputs(sheets, attempts, AblationFolder(Path(out).expanduser(), {}), as_files=True)
+    infos[0][0].warnings.extend(warnings)
+    return write_outputs(infos, attempts, AblationFolder(Path(out).expanduser(), {}), as_files=True)
 
 
 def _runs(folders: Sequence[str | os.PathLike[str]], warnings: list[str]) -> Iterator[_Found]:
@@ -107,10 +106,10 @@ def _read(path: Path) -> _Found:
     if not record["plan"]["steps"]:
         raise InputError("it has not been trained")
     outcome, flat = outcome_in(path), config.flat()
-    sheet = (
-        Sheet.from_json(read_json(path / SHEET)["arm"])
-        if (path / SHEET).exists()
-        else _own_sheet(path, config, outcome)
+    info = (
+        ArmInfo.from_json(read_json(path / ARM_INFO)["arm"])
+        if (path / ARM_INFO).exists()
+        else _own_info(path, config, outcome)
     )
     terms = {f"the {split} data": digest for split, digest in record["data"].items()} | {
         "the scoring": record.get("scoring", "")
@@ -122,19 +121,19 @@ def _read(path: Path) -> _Found:
     )
     for key, value in fixed.items():
         (terms if without_stage(key).startswith(("train.", "stages.")) else model)[key] = value
-    terms |= {"the grid's point": repr(sheet.setting), "the kind of run": sheet.is_recall}
-    model |= {"the learning rates": sheet.learning_rates, "its name": sheet.name if (path / SHEET).exists() else None}
+    terms |= {"the grid's point": repr(info.setting), "the kind of run": info.is_recall}
+    model |= {"the learning rates": info.learning_rates, "its name": info.name if (path / ARM_INFO).exists() else None}
     done = 0 if outcome else len(read_metrics(path))
-    return _Found(path, sheet, config, terms, model, outcome, f"it is at step {done:,} of {record['plan']['steps']:,}")
+    return _Found(path, info, config, terms, model, outcome, f"it is at step {done:,} of {record['plan']['steps']:,}")
 
 
-def _own_sheet(path: Path, config: RunConfig, outcome: dict[str, Any] | None) -> Sheet:
+def _own_info(path: Path, config: RunConfig, outcome: dict[str, Any] | None) -> ArmInfo:
     """For a run that `train` made. Its paths are absolute, so only their ends are shown."""
     metric = next((key for key in ("accuracy", "bits_per_byte", "loss") if key in (outcome or {})), None)
     metric = metric or ("accuracy" if config.data.task else "bits_per_byte")
     typed, train = RunFolder(path).record().get("typed_paths", {}), config.train
     shown = config.with_paths(lambda source: typed.get(source, Path(source).name))
-    return Sheet(path.resolve().name, shown, metric, [train.seed], [train.learning_rate])
+    return ArmInfo(path.resolve().name, shown, metric, [train.seed], [train.learning_rate])
 
 
 def _grouped(runs: list[_Found], key: Any) -> list[list[_Found]]:
@@ -153,10 +152,10 @@ def _differing(one: _Found, other: _Found) -> str:
     )
 
 
-def _arms(group: list[_Found]) -> list[tuple[Sheet, list[_Found]]]:
-    """Each arm's sheet and its runs, of which no two are the same."""
+def _arms(group: list[_Found]) -> list[tuple[ArmInfo, list[_Found]]]:
+    """Each arm's info and its runs, of which no two are the same."""
     by_arm = [_distinct(runs) for runs in _grouped(group, lambda run: run.model)]
-    wanted = [{seed for run in runs for seed in run.sheet.seeds} for runs in by_arm]
+    wanted = [{seed for run in runs for seed in run.info.seeds} for runs in by_arm]
     finished = [
         {run.config.train.seed for run in runs if run.outcome} & seeds
         for runs, seeds in zip(by_arm, wanted, strict=True)
@@ -165,23 +164,23 @@ def _arms(group: list[_Found]) -> list[tuple[Sheet, list[_Found]]]:
     started = [seeds for seeds in finished if seeds] or wanted
     seeds = sorted(set.intersection(*started) or started[0])
     counts = [block_parameters(Model.abstract(runs[0].config)) for runs in by_arm]
-    usual, arms, names = sorted(counts)[len(counts) // 2], [], [runs[0].sheet.name for runs in by_arm]
+    usual, arms, names = sorted(counts)[len(counts) // 2], [], [runs[0].info.name for runs in by_arm]
     for number, (runs, count, own_seeds) in enumerate(zip(by_arm, counts, wanted, strict=True)):
-        sheet, unfair = runs[0].sheet, None
-        if abs(count / usual - 1) > _MOST_GAP and not sheet.is_recall:
+        info, unfair = runs[0].info, None
+        if abs(count / usual - 1) > _MOST_GAP and not info.is_recall:
             unfair = f"its blocks have {count / usual - 1:+.1%} parameters over the others'"
         elif finished[number] and not finished[number] >= set(seeds):
             unfair = f"it has the seeds {sorted(finished[number])}, and the others have {seeds}"
-        name = f"{sheet.name} #{names[: number + 1].count(sheet.name)}" if names.count(sheet.name) > 1 else sheet.name
+        name = f"{info.name} #{names[: number + 1].count(info.name)}" if names.count(info.name) > 1 else info.name
         progress = next((run.progress for run in runs if not run.outcome), None)
         notes = [f"Only the seeds that every arm has finished count: {seeds}."] * bool(
             own_seeds - set(seeds) and finished[number]
         )
-        sheet = dataclasses.replace(
-            sheet, name=name, seeds=seeds, unfair=unfair, progress=progress, notes=sheet.notes + notes
+        info = dataclasses.replace(
+            info, name=name, seeds=seeds, unfair=unfair, progress=progress, notes=info.notes + notes
         )
         arms.append(
-            (sheet, [run for run in runs if run.config.train.seed in seeds or run.config.train.seed not in own_seeds])
+            (info, [run for run in runs if run.config.train.seed in seeds or run.config.train.seed not in own_seeds])
         )
     return arms
 

@@ -4,28 +4,28 @@ import json
 import re
 
 from jaxattn.ablation import summary
+from jaxattn.ablation.arm_info import ArmInfo
 from jaxattn.ablation.folder import FIGURES, AblationFolder
 from jaxattn.ablation.report import render_report
 from jaxattn.ablation.results import Attempt, Results, as_csv, gather
-from jaxattn.ablation.sheet import Sheet
 from jaxattn.evaluation import plots
-from jaxattn.runtime.files import write_whole
+from jaxattn.runtime.files import atomic_write
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
 
 
 def write_outputs(
-    sheets: list[list[Sheet]], attempts: list[Attempt], folder: AblationFolder, as_files: bool = False
+    infos: list[list[ArmInfo]], attempts: list[Attempt], folder: AblationFolder, as_files: bool = False
 ) -> Results:
-    results = gather(sheets, attempts)
-    page, figures = render_report(results, sheets)
+    results = gather(infos, attempts)
+    page, figures = render_report(results, infos)
     folder.write([text := json.dumps(results, indent=2) + "\n", as_csv(results), page])
     if as_files:
         plots.save(figures, folder.path / FIGURES)
         tables = [(summary.title(each), summary.ranking(each)) for each in summary.shown(results) if each["ranking"]]
         for name, form in (("table.md", as_markdown), ("table.tex", as_latex)):
-            write_whole(folder.path / FIGURES / name, "\n".join(form(*each) for each in tables))
+            atomic_write(folder.path / FIGURES / name, "\n".join(form(*each) for each in tables))
     return json.loads(text)  # with no tuples or NumPy numbers
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxattn.ablation import grid, summary
+from jaxattn.ablation.arm_info import ArmInfo
 from jaxattn.ablation.results import Entry, Results
-from jaxattn.ablation.sheet import Sheet
 from jaxattn.ablation.statistics import interval
 from jaxattn.ablation.verdict import verdict
 from jaxattn.config import presets
@@ -31,7 +31,7 @@ class Picture(NamedTuple):
     figure: Figure
 
 
-def render_report(results: Results, planned: list[list[Sheet]]) -> tuple[str, dict[str, Figure]]:
+def render_report(results: Results, planned: list[list[ArmInfo]]) -> tuple[str, dict[str, Figure]]:
     """The page, and its figures by names for their files."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxattn.ablation", "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -59,7 +59,7 @@ def render_report(results: Results, planned: list[list[Sheet]]) -> tuple[str, di
     return page, {re.sub(r"\W+", "-", name.lower().replace("'", ""))[:100]: figure for name, figure in named}
 
 
-def _section(results: Results, index: int, planned: list[Sheet], looks: Looks) -> dict[str, Any]:
+def _section(results: Results, index: int, planned: list[ArmInfo], looks: Looks) -> dict[str, Any]:
     comparison = results["comparisons"][index]
     finals = [run for run in results["runs"] if (run["comparison"], run["stage"]) == (index, "final")]
     arms = [arm | {"runs": [run for run in finals if run["name"] == arm["name"]]} for arm in comparison["ranking"]]
@@ -81,7 +81,7 @@ def _section(results: Results, index: int, planned: list[Sheet], looks: Looks) -
     }
 
 
-def _architecture(arm: Sheet, differences: list[str]) -> dict[str, Any]:
+def _architecture(arm: ArmInfo, differences: list[str]) -> dict[str, Any]:
     """A colour, a letter and a picture for each mixer, and for each layer. `differences` lists the mixers first."""
     layers, length = arm.config.layers, min(arm.config.last_stage.train.length, _LONGEST_DRAWN)
     mixers, model = {}, Model.abstract(arm.config)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxattn.ablation.arm_info import ArmInfo
 from jaxattn.ablation.arms import too_many_passes
 from jaxattn.ablation.differences import differences
 from jaxattn.ablation.folder import FORMAT_VERSION
 from jaxattn.ablation.recipe import ratio
-from jaxattn.ablation.sheet import Sheet
 from jaxattn.ablation.statistics import interval, rank
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config import presets
@@ -29,19 +29,19 @@ _OF_SPEED = tuple(f".{key}" for key in ("backend", *OF_MEMORY))
 
 
 class Attempt(NamedTuple):
-    arm: Sheet
+    arm: ArmInfo
     path: Path
     seed: int
     learning_rate: float
     outcome: Entry  # its result, or its `error`
 
 
-def gather(comparisons: list[list[Sheet]], attempts: list[Attempt]) -> Results:
-    sheets = [arm for arms in comparisons for arm in arms]
-    results: Results = {"format_version": FORMAT_VERSION, "seeds": len(sheets[0].seeds), "faithful": sheets[0].faithful}
+def gather(comparisons: list[list[ArmInfo]], attempts: list[Attempt]) -> Results:
+    infos = [arm for arms in comparisons for arm in arms]
+    results: Results = {"format_version": FORMAT_VERSION, "seeds": len(infos[0].seeds), "faithful": infos[0].faithful}
     results |= {
-        "serving_length": sheets[0].serving_length,
-        "warnings": [text for arm in sheets for text in arm.warnings],
+        "serving_length": infos[0].serving_length,
+        "warnings": [text for arm in infos for text in arm.warnings],
     }
     results |= {"comparisons": [], "runs": [], "failed": []}
     for index, arms in enumerate(comparisons):
@@ -63,7 +63,7 @@ def gather(comparisons: list[list[Sheet]], attempts: list[Attempt]) -> Results:
     return results
 
 
-def _costs(arm: Sheet) -> Entry:
+def _costs(arm: ArmInfo) -> Entry:
     model, train = Model.abstract(arm.config), arm.config.last_stage.train
     serving, scored = (
         cost(model, length, train.dense_fraction) for length in (arm.serving_length, train.scored_length)
@@ -77,7 +77,7 @@ def _costs(arm: Sheet) -> Entry:
     }
 
 
-def _stored(path: Path, arm: Sheet) -> Entry:
+def _stored(path: Path, arm: ArmInfo) -> Entry:
     folder = RunFolder(path)
     record = folder.record()
     curve = [
@@ -92,7 +92,7 @@ def _stored(path: Path, arm: Sheet) -> Entry:
     return {"curve": curve, "config": config.replace(data=typed.data, stages=stages).model_dump()} | facts
 
 
-def _comparison(arms: list[Sheet], runs: list[Entry], attempts: list[Entry]) -> Entry:
+def _comparison(arms: list[ArmInfo], runs: list[Entry], attempts: list[Entry]) -> Entry:
     first, metric, stages = arms[0], arms[0].metric, arms[0].config.stage_configs
     finals = {arm.name: [run for run in runs if (run["name"], run["stage"]) == (arm.name, "final")] for arm in arms}
     unranked = {arm.name: reason for arm in arms if (reason := _why_unranked(arm, finals[arm.name], attempts))}
@@ -130,7 +130,7 @@ def _comparison(arms: list[Sheet], runs: list[Entry], attempts: list[Entry]) -> 
     }
 
 
-def _details(arm: Sheet, finals: list[Entry], attempts: list[Entry]) -> Entry:
+def _details(arm: ArmInfo, finals: list[Entry], attempts: list[Entry]) -> Entry:
     first, swept = finals[0], [run for run in attempts if (run["name"], run["stage"]) == (arm.name, "sweep")]
     details = {
         "seeds": [run["seed"] for run in finals],
@@ -160,7 +160,7 @@ def _details(arm: Sheet, finals: list[Entry], attempts: list[Entry]) -> Entry:
     return details
 
 
-def _passes(arm: Sheet, run: Entry) -> float | None:
+def _passes(arm: ArmInfo, run: Entry) -> float | None:
     return arm.steps_a_pass and run["steps"] / arm.steps_a_pass
 
 
@@ -171,7 +171,7 @@ def _add_recall(text: Entry, recall: Entry) -> None:
         arm |= {"recall": own.get("mean"), "recall_interval": own.get("interval"), "recall_ties": own.get("ties", [])}
 
 
-def _why_unranked(arm: Sheet, finals: list[Entry], attempts: list[Entry]) -> str | None:
+def _why_unranked(arm: ArmInfo, finals: list[Entry], attempts: list[Entry]) -> str | None:
     if arm.unfair or not finals:
         has_failed = any(run["name"] == arm.name and "error" in run for run in attempts)  # which is told of apart
         return arm.unfair or (None if has_failed else arm.progress or "it has not finished here")
@@ -181,7 +181,7 @@ def _why_unranked(arm: Sheet, finals: list[Entry], attempts: list[Entry]) -> str
     return problem and f"it made {problem}"
 
 
-def _other_settings(arm: Sheet, finals: list[Entry]) -> list[str]:
+def _other_settings(arm: ArmInfo, finals: list[Entry]) -> list[str]:
     """A finished run is kept when only a key that bears on its speed changes."""
     wanted, notes = arm.config.flat(), []
     for run in finals:

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 from jaxattn.ablation import grid, results, summary
+from jaxattn.ablation.arm_info import ArmInfo
 from jaxattn.ablation.arms import PlannedArm, Run, plan_arms
 from jaxattn.ablation.config import AblationConfig
 from jaxattn.ablation.folder import AblationFolder
 from jaxattn.ablation.preview import preview
-from jaxattn.ablation.sheet import Sheet
 from jaxattn.ablation.sweep import runs_so_far
 from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder
 from jaxattn.config.run import RunConfig
@@ -46,9 +46,9 @@ class Ablation:
             raise InputError(f"no arm can be ranked; for {self.unranked[0]['name']}, {self.unranked[0]['reason']}")
         self._own = self.arms if only is None else _chosen(self.arms, grid.as_list(only))
         self.folder = AblationFolder(out, {run.folder: run.identity for arm in self.arms for run in arm.possible_runs})
-        self._sheets = {arm: Sheet.of(arm, config) for arms in self.comparisons for arm in arms}
-        self.sheets = [[self._sheets[arm] for arm in arms] for arms in self.comparisons]
-        self.warnings = [text for sheet in self._sheets.values() for text in sheet.warnings]
+        self._infos = {arm: ArmInfo.of(arm, config) for arms in self.comparisons for arm in arms}
+        self.infos = [[self._infos[arm] for arm in arms] for arms in self.comparisons]
+        self.warnings = [text for info in self._infos.values() for text in info.warnings]
         # All arms are scored alike, whatever a run that is resumed had stored.
         self._given, self._version = config.given | {f"train.{key}" for key in OF_SCORING}, config.version
         # Why an arm can't train here. It isn't stored: another process, or a later one, may have more memory.
@@ -70,17 +70,17 @@ class Ablation:
             log.info("%s is left out: %s", arm["name"], arm["reason"])
         runs = {run.folder: run for arm in self.arms for run in arm.possible_runs}
         hosts.check_agreed({f"{key} of {name}": value for name in runs for key, value in runs[name].identity.items()})
-        hosts.on_first(lambda: self._arrange(list(runs.values())))
+        hosts.run_on_process_zero(lambda: self._arrange(list(runs.values())))
         if check_kernels:
             self._checked = check_kernels(self._work_left)
         last_reported = None
-        while pending := hosts.on_first(self._pending):
+        while pending := hosts.run_on_process_zero(self._pending):
             if not any(self._train_if_free(runs[name]) for name in pending):
                 if pending != last_reported:
                     log.info("Waiting for other processes to finish %s", ", ".join(pending))
                     last_reported = pending
                 time.sleep(1)
-        return hosts.on_first(self._write_results)
+        return hosts.run_on_process_zero(self._write_results)
 
     def _arrange(self, runs: list[Run]) -> None:
         self.folder.arrange()
@@ -117,11 +117,11 @@ class Ablation:
         from jaxattn.ablation.outputs import write_outputs  # its plots take a second to import
 
         attempts = [
-            results.Attempt(self._sheets[run.arm], self.folder.path / run.folder, run.seed, run.learning_rate, outcome)
+            results.Attempt(self._infos[run.arm], self.folder.path / run.folder, run.seed, run.learning_rate, outcome)
             for run in self._runs()
             if (outcome := self._outcome(run))
         ]
-        return write_outputs(self.sheets, attempts, self.folder)
+        return write_outputs(self.infos, attempts, self.folder)
 
     def _runs(self) -> list[Run]:
         """Sweeps first, since other runs wait for them. Then seed by seed, so that a part is already a comparison."""
@@ -129,7 +129,7 @@ class Ablation:
         return sorted(runs, key=lambda run: -1 if run.stage == "sweep" else run.arm.seeds.index(run.seed))
 
     def _describe(self, run: Run) -> None:
-        self.folder.describe(run.folder, self._version, self._sheets[run.arm].as_json())
+        self.folder.describe(run.folder, self._version, self._infos[run.arm].as_json())
 
     def _outcome(self, run: Run) -> dict[str, Any] | None:
         error = self._unfit.get(run.arm)
@@ -137,10 +137,10 @@ class Ablation:
 
     def _train_if_free(self, run: Run) -> bool:
         with contextlib.ExitStack() as stack:
-            is_free = hosts.on_first(lambda: stack.enter_context(self.folder.claim(run.folder)))
-            if is_free and hosts.on_first(lambda: self._outcome(run) is None):
+            is_free = hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claim(run.folder)))
+            if is_free and hosts.run_on_process_zero(lambda: self._outcome(run) is None):
                 self._train(run)
-                hosts.on_first(lambda: self._tell_of(run))
+                hosts.run_on_process_zero(lambda: self._tell_of(run))
             return is_free
 
     def _start(self, run: Run) -> str:
@@ -152,14 +152,16 @@ class Ablation:
         return f"[{done + 1}/{total}] {run.folder}"
 
     def _train(self, run: Run) -> None:
-        hosts.on_first(lambda: self.folder.check_unchanged(run.folder))
+        hosts.run_on_process_zero(lambda: self.folder.check_unchanged(run.folder))
         try:
             trainer = Trainer(self._fitted(run), run.arm.corpus, self.folder.path / run.folder)
             if self._checked:
                 trainer.choose_backends(self._checked)
-            trainer.run(caption=hosts.on_first(lambda: self._start(run)))
+            trainer.run(caption=hosts.run_on_process_zero(lambda: self._start(run)))
         except Diverged as error:
-            hosts.on_first(functools.partial(self.folder.record_divergence, run.folder, f"diverged: {error}"))
+            hosts.run_on_process_zero(
+                functools.partial(self.folder.record_divergence, run.folder, f"diverged: {error}")
+            )
         except InputError as error:  # the config has been checked, so this is about the machine
             self._unfit[run.arm] = f"was refused: {error}"
         except (MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -24,16 +24,16 @@ def verdict(comparison: Entry) -> str:
             "Raise the budget, or give it longer documents."
         )
     metric = comparison["metric"]
-    unbeaten = [arm for arm in arms if not any(_beats(other, arm, metric) for other in arms)] or arms
+    pareto_front = [arm for arm in arms if not any(_beats(other, arm, metric) for other in arms)] or arms
     has_recall = any(arm.get("recall") is not None for arm in arms)
     measures = f"{'accuracy' if metric == 'accuracy' else 'quality'}{', recall' * has_recall} and cache"
-    if len(unbeaten) == 1:
-        sentences = [f"Use {unbeaten[0]['name']}: no other arm is as good on {measures} together."]
+    if len(pareto_front) == 1:
+        sentences = [f"Use {pareto_front[0]['name']}: no other arm is as good on {measures} together."]
     else:
         sentences = [
-            f"Choose among {listed([arm['name'] for arm in unbeaten])}, which no arm beats on {measures} together."
+            f"Choose among {listed([arm['name'] for arm in pareto_front])}, which no arm beats on {measures} together."
         ]
-        sentences.append(_uses(unbeaten))
+        sentences.append(_uses(pareto_front))
     alike = [arm["name"] for arm in arms if not _quality(arms[0], arm, metric)]
     if len(alike) > 1:
         seeds = "" if len(arms[0]["seeds"]) > 1 else " on one seed"
@@ -45,14 +45,14 @@ def _gains(arm: Entry) -> bool:
     return arm.get("far_context_gain", 0) > max(arm.get("far_context_interval", 0), _LEAST_GAIN)
 
 
-def _uses(unbeaten: list[Entry]) -> str:
+def _uses(pareto_front: list[Entry]) -> str:
     def smallest(arms: list[Entry]) -> Entry:
         return min(arms, key=lambda arm: arm["cache_bytes"])
 
-    uses = [(unbeaten[0], "scores best")]
-    if recalling := [arm for arm in unbeaten if (arm.get("recall") or 0) >= _RECALLS]:
+    uses = [(pareto_front[0], "scores best")]
+    if recalling := [arm for arm in pareto_front if (arm.get("recall") or 0) >= _RECALLS]:
         uses.append((smallest(recalling), "has the smallest cache that recalls"))
-    if (least := smallest(unbeaten)) not in recalling:
+    if (least := smallest(pareto_front)) not in recalling:
         recall = "" if least.get("recall") is None else f", but recalls {least['recall']:.0%}"
         uses.append((least, f"has the smallest cache{' of all' * bool(recalling)}{recall}"))
     by_arm = itertools.groupby(uses, lambda use: use[0]["name"])

@@ -45,7 +45,7 @@ class Checkpoints:
         """The newest that is sound, and its step. None if there has never been one."""
         problems: dict[int, str] = {}
         # Listed anew each time: a trainer may have replaced the one that failed.
-        while untried := set(steps := hosts.on_first(self.steps)) - set(problems):
+        while untried := set(steps := hosts.run_on_process_zero(self.steps)) - set(problems):
             step = max(untried)
             try:
                 trees = self.restore(step, **shapes)
@@ -92,9 +92,11 @@ class Checkpoints:
                     trees[name] = read(name, readable)
         except Exception as error:  # orbax passes on whatever its storage raises
             problem = _one_line(error)
-        if hosts.greatest(bool(problem)):
+        if hosts.all_reduce_max(bool(problem)):
             raise Damaged(f"{path} is damaged ({problem or "another host can't read it"})")
-        if hosts.greatest(any(order(found) != order(stored.get(name, [])) for name, found in checksums(trees).items())):
+        if hosts.all_reduce_max(
+            any(order(found) != order(stored.get(name, [])) for name, found in checksums(trees).items())
+        ):
             raise Damaged(f"{path} is damaged (its checksums differ)")
         return trees
 
@@ -124,7 +126,7 @@ class CheckpointWriter(Checkpoints):
                 kept = (self.folder / str(step)).rename(next(name for name in names if not name.exists()))
                 log.warning("Kept it as %s", kept)
 
-        hosts.on_first(run)
+        hosts.run_on_process_zero(run)
         self.damaged = []
 
     def save(self, step: int, **trees: PyTree) -> None:
@@ -143,7 +145,7 @@ class CheckpointWriter(Checkpoints):
 
         with self._saving():
             self._saver.wait_until_finished()
-        hosts.on_first(run)
+        hosts.run_on_process_zero(run)
 
     def close(self) -> None:
         """Waits for the last save, whose failure would otherwise go unseen."""

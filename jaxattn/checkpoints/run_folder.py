@@ -22,7 +22,7 @@ from jaxattn.data.sources import absolute, relative
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError, missing_path
 from jaxattn.model.decoder import Model
-from jaxattn.runtime.files import any_path, on_disk, read_json, write_json, write_whole
+from jaxattn.runtime.files import any_path, atomic_write, on_disk, read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class RunFolder:
     def keep_text_files(self, files: list[Path]) -> None:
         for file in files:
             (self.path / ORIGIN).mkdir(parents=True, exist_ok=True)
-            write_whole(self.path / ORIGIN / file.name, file.read_bytes())
+            atomic_write(self.path / ORIGIN / file.name, file.read_bytes())
 
     def tokenizer(self) -> Tokenizer:
         if files := self.text_files():
@@ -302,8 +302,8 @@ class RunFolder:
             moved = {whole: relative(source, start) for whole, source in typed.items()}
         paths = {"relative_paths": moved, "typed_paths": typed}
         facts = {"scoring": corpus.scoring, "starts": corpus.tokenizer.starts} | paths | facts
-        write_whole(self.path / "config.yaml", presets.to_yaml(config.with_paths(absolute).model_dump()))
+        atomic_write(self.path / "config.yaml", presets.to_yaml(config.with_paths(absolute).model_dump()))
         if corpus.tokenizer.json:
-            write_whole(self.path / "tokenizer.json", corpus.tokenizer.json)
+            atomic_write(self.path / "tokenizer.json", corpus.tokenizer.json)
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "data": corpus.digests} | facts)
         (self.path / ".started").unlink()

@@ -9,7 +9,7 @@ from jaxattn.config.data import TASKS, DataConfig
 from jaxattn.config.run import StepConfig
 from jaxattn.data.batches import Sequences
 from jaxattn.data.examples import Examples
-from jaxattn.data.held_out import Splitter, Text, unseen
+from jaxattn.data.held_out import Splitter, Text, decontaminate
 from jaxattn.data.store import digest_of
 from jaxattn.data.token_cache import Stream
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
@@ -75,7 +75,7 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
             whole, own = splitter.split(data)
             trained[data.training_text], sources = whole.train, sources | own
 
-    whole, *apart = unseen([whole, *sources.values()], list(trained.values()), config)
+    whole, *apart = decontaminate([whole, *sources.values()], list(trained.values()), config)
     sources = {name: text for name, text in zip(sources, apart, strict=True) if text.test.unscored_share < 1}
     is_kept = whole.validation.keeps_its_text and whole.test.keeps_its_text
     whole = whole._replace(train=trained.pop(config.training_text))

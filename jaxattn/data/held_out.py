@@ -85,7 +85,7 @@ def _for_training(stream: Stream, name: str, data: DataConfig) -> Stream:
     return long._replace(name=name)
 
 
-def unseen(texts: list[Text], trained: list[Stream], config: DataConfig) -> list[Text]:
+def decontaminate(texts: list[Text], trained: list[Stream], config: DataConfig) -> list[Text]:
     """Nothing that was trained on is scored, and nothing is chosen on a passage of a test text.
 
     The first text is the one that ranks, so each of its sources must keep something to score.

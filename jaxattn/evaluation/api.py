@@ -19,14 +19,14 @@ from jaxattn.data.sources import find_parts
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.errors import InputError
 from jaxattn.evaluation.attention_map import attention_map as map_of
-from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.far_context import far_context_gain
 from jaxattn.evaluation.first_token import first_token_probes
 from jaxattn.evaluation.masks import with_mask
 from jaxattn.evaluation.needle import needle_grid
 from jaxattn.evaluation.positions import spans
-from jaxattn.evaluation.score import Scorer, Tally
+from jaxattn.evaluation.score import MetricSums, Scorer
 from jaxattn.evaluation.share import attention_share
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices
 from jaxattn.runtime import terminal
@@ -115,8 +115,8 @@ def evaluate(
     settings = length, tokenizer.start, train.packed, tokenizer.starts
     text = Sequences(stream, *settings)
     tokens = asked.tokens or (train.eval_tokens if data is None and not asked.sequences else None)
-    excerpt = Excerpt(text, tokens, asked.sequences, asked.score_from)
-    batch = min(asked.batch or max(1, train.micro_batch * train.length // text.length), len(excerpt.chosen))
+    subset = EvalSubset(text, tokens, asked.sequences, asked.score_from)
+    batch = min(asked.batch or max(1, train.micro_batch * train.length // text.length), len(subset.chosen))
     loaded = model if isinstance(model, LoadedModel) else source.load()  # last, since it can take minutes
     masked = Model.abstract(config).with_weights(loaded.weights())
 
@@ -127,41 +127,41 @@ def evaluate(
         if not probes["needle"]:
             raise InputError(f"a needle and its question don't fit in {text.length} tokens; raise --length")
     if asked.far_context:
-        probes |= (gain := far_context_gain(packing, masked.weights(), excerpt, asked.far_context))
+        probes |= (gain := far_context_gain(packing, masked.weights(), subset, asked.far_context))
         if not gain:
             log.warning("no scored token has twice %d tokens of context, so no gain is measured", asked.far_context)
     if first_token:
-        probes |= first_token_probes(masked, excerpt, batch, devices)
+        probes |= first_token_probes(masked, subset, batch, devices)
     if share:
         real = Model.abstract(stretched.with_mixers(kinds.unindexed)).with_weights(loaded.weights())
-        shares = attention_share(masked, real, excerpt, batch)
+        shares = attention_share(masked, real, subset, batch)
         if not (known := [each for each in shares if each is not None]):
             raise InputError("--share needs a layer with softmax attention of a built-in kind")
         probes |= {"attention_share": sum(known) / len(known), "attention_share_by_layer": shares}
 
     if attention_map is not None:
-        probes["attention_map"] = map_of(masked, excerpt, attention_map)
+        probes["attention_map"] = map_of(masked, subset, attention_map)
 
     for name, own in apart.items():
-        part = dataclasses.replace(excerpt, sequences=Sequences(own, *settings))
-        scores = _scores(scorer.tally(masked.weights(), part), part, loaded.source)
+        part = dataclasses.replace(subset, sequences=Sequences(own, *settings))
+        scores = _scores(scorer.metric_sums(masked.weights(), part), part, loaded.source)
         probes.setdefault("sources", {})[name] = {key: scores[key] for key in scores if key in _OF_A_SOURCE}
-    return _scores(scorer.tally(masked.weights(), excerpt), excerpt, loaded.source) | probes
+    return _scores(scorer.metric_sums(masked.weights(), subset), subset, loaded.source) | probes
 
 
-def _scores(tally: Tally, excerpt: Excerpt, source: Source) -> dict[str, Any]:
-    trained, length = source.training_length, excerpt.sequences.length
-    total: dict[str, Any] = tally.score()._asdict() | ({} if source.step is None else {"step": source.step})
-    total |= {"length": length, "sequences": len(excerpt.chosen)}
+def _scores(sums: MetricSums, subset: EvalSubset, source: Source) -> dict[str, Any]:
+    trained, length = source.training_length, subset.sequences.length
+    total: dict[str, Any] = sums.score()._asdict() | ({} if source.step is None else {"step": source.step})
+    total |= {"length": length, "sequences": len(subset.chosen)}
     if trained and trained < length:
         total["training_length"] = trained
         for side, begin, end in (("within", 0, trained), ("beyond", trained, None)):
-            scored = tally.tokens[begin:end].any()
-            total[f"loss_{side}_training_length"] = tally.score(begin, end).loss if scored else None
+            scored = sums.tokens[begin:end].any()
+            total[f"loss_{side}_training_length"] = sums.score(begin, end).loss if scored else None
         if total["loss_beyond_training_length"] is None:
             log.warning("no scored token has more of its document before it than the training length")
-    total["loss_by_position"] = spans(tally, trained)
-    if share := (stream := excerpt.sequences.stream).unscored_share:
+    total["loss_by_position"] = spans(sums, trained)
+    if share := (stream := subset.sequences.stream).unscored_share:
         total["unscored_share"] = share
     if not stream.keeps_its_text:
         total["lost_text_share"] = stream.lost

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.score import Scorer
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.decoder import Weights
 
 
-def far_context_gain(scorer: Scorer, weights: Weights, excerpt: Excerpt, window: int) -> dict[str, float]:
+def far_context_gain(scorer: Scorer, weights: Weights, subset: EvalSubset, window: int) -> dict[str, float]:
     """The same tokens' loss with only the last `window` before them, less their loss with the whole past.
 
     Each sequence is cut into documents of that size, and the last quarter of each is scored, so one more pass is
@@ -15,16 +15,16 @@ def far_context_gain(scorer: Scorer, weights: Weights, excerpt: Excerpt, window:
     """
     assert scorer.packed
     weights, sums, counts = scorer.placed(weights), [], []
-    for batch, of_targets, _ in excerpt.passages(scorer.batch):
+    for batch, of_targets, _ in subset.passages(scorer.batch):
         ids = batch.segment_ids
-        pieces, places = np.divmod(of_targets - excerpt.sequences.ahead, window)
+        pieces, places = np.divmod(of_targets - subset.sequences.ahead, window)
         counted = batch.scored & (pieces > 0) & (places >= window * 3 // 4)
         if not counted.any():
             continue
         near = batch._replace(segment_ids=np.where(ids >= 0, np.cumsum(places == 0, axis=1, dtype=np.int32), -1))
-        if excerpt.sequences.starts == "documents and sequences":  # such a model is lost without its start token
-            near = near._replace(inputs=np.where(places == 0, excerpt.sequences.start_token, batch.inputs))
-        cut, whole = (scorer.tokens(weights, each, excerpt.first_column)[0] for each in (near, batch))
+        if subset.sequences.starts == "documents and sequences":  # such a model is lost without its start token
+            near = near._replace(inputs=np.where(places == 0, subset.sequences.start_token, batch.inputs))
+        cut, whole = (scorer.tokens(weights, each, subset.first_column)[0] for each in (near, batch))
         sums += (cut - whole).sum(1, where=counted, dtype=float)[counted.any(1)].tolist()
         counts += counted.sum(1)[counted.any(1)].tolist()
     if not counts:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.layers import positions
 from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Model, Weights
@@ -16,7 +16,7 @@ Sums = Float[Array, "batch ..."]
 _SINK = 0.3  # a head that gives the first token more uses it as a sink (Gu et al., arxiv.org/abs/2410.10781)
 
 
-def first_token_probes(model: Model, excerpt: Excerpt, batch: int, devices: Devices) -> dict[str, list[float | None]]:
+def first_token_probes(model: Model, subset: EvalSubset, batch: int, devices: Devices) -> dict[str, list[float | None]]:
     """For each layer, the mean over its heads, and the share of them that are sinks; None without a softmax.
 
     A head's is a mean over the queries that are scored. The first token's own is left out, since it has nothing else.
@@ -31,7 +31,7 @@ def first_token_probes(model: Model, excerpt: Excerpt, batch: int, devices: Devi
 
     measure, size = jax.jit(devices.on_shares(sequence_sums)), devices.padded_batch(batch)
     weights = jax.device_put(model.weights(), devices.everywhere)
-    results = [jax.device_get(measure(weights, devices.shard(each.batch, size))) for each in excerpt.passages(size)]
+    results = [jax.device_get(measure(weights, devices.shard(each.batch, size))) for each in subset.passages(size)]
     sums, count = jax.tree.map(lambda *parts: np.sum(parts, (0, 1), float), *results)
     by_head = [None if total is None or not count else total / count for total in sums]
     return {

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from matplotlib import colors, image, ticker
 from matplotlib.figure import Figure
 
-from jaxattn.runtime.files import write_whole
+from jaxattn.runtime.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def save(figures: dict[str, Figure], folder: Path) -> None:
     """Each as SVG and as PDF, under its name."""
     folder.expanduser().mkdir(parents=True, exist_ok=True)
     for (name, figure), kind in itertools.product(figures.items(), ("svg", "pdf")):
-        write_whole(folder.expanduser() / f"{name}.{kind}", _file(figure, kind).getvalue())
+        atomic_write(folder.expanduser() / f"{name}.{kind}", _file(figure, kind).getvalue())
     log.info("Drew %s in %s", ", ".join(figures) if len(figures) < 5 else f"{len(figures)} figures", folder)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxattn.errors import InputError
-from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import Devices
@@ -29,7 +29,7 @@ class Score(NamedTuple):
     bytes: int
 
 
-class Tally(NamedTuple):
+class MetricSums(NamedTuple):
     """Sums over the scored tokens at each position."""
 
     nats: Float[np.ndarray, " positions"]
@@ -64,23 +64,21 @@ class Scorer:
         return jax.device_put(weights, self._devices.everywhere)
 
     def lower(self, weights: Weights, length: int) -> jax.stages.Lowered:
-        """What `tally` will run, for weights of these shapes. Compiling it now saves `tally` doing so."""
+        """What `metric_sums` will run, for weights of these shapes. Compiling it now saves `metric_sums` doing so."""
         everywhere, by_sequence = self._devices.everywhere, self._devices.by_sequence
         weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), weights)
         part: Any = jax.ShapeDtypeStruct((self.batch, length), jnp.int32, sharding=by_sequence)
         return self._scores.lower(weights, Batch(part, part, part))
 
-    def tally(self, weights: Weights, excerpt: Excerpt) -> Tally:
-        weights, sums = self.placed(weights), np.zeros((4, excerpt.sequences.length + 1))
-        begun = (
-            (each, self._begin(weights, each.batch, excerpt.first_column)) for each in excerpt.passages(self.batch)
-        )
+    def metric_sums(self, weights: Weights, subset: EvalSubset) -> MetricSums:
+        weights, sums = self.placed(weights), np.zeros((4, subset.sequences.length + 1))
+        begun = ((each, self._begin(weights, each.batch, subset.first_column)) for each in subset.passages(self.batch))
         # The devices work on the next batch while this one is added up.
         for ((batch, positions, sizes), finish), _ in itertools.pairwise(itertools.chain(begun, [None])):  # type: ignore[misc]
             scored = batch.scored
             for total, values in zip(sums, (*finish(), scored, sizes), strict=True):
                 total += np.bincount(positions[scored], values[scored], len(total))
-        return Tally(*sums)
+        return MetricSums(*sums)
 
     def tokens(self, weights: Weights, batch: Batch, first_column: int = 0) -> TokenScores:
         """Each target's loss, and whether it is the likeliest token. No logits are made before `first_column`."""

@@ -68,14 +68,14 @@ def generate(
     sequences, real = [list(prompt) for prompt in prompts], np.ones((len(prompts), 1), bool)
     longest, running = max(map(len, prompts)), np.ones(len(prompts), bool)
 
-    def read_all() -> tuple[Array, Cache]:
+    def chunked_prefill() -> tuple[Array, Cache]:
         capacity = _capacity(max(map(len, sequences)), longest + max_tokens)
         cache = model.init_cache(len(sequences), capacity)
         for tokens in _pieces(sequences):
             latest, cache = step(weights, cache, tokens, tokens >= 0, seed)
         return latest, cache
 
-    latest, cache = read_all()
+    latest, cache = chunked_prefill()
     for count in range(1, max_tokens + 1):
         previous, goes_on = latest, count < max_tokens
         is_full = cache.max_length is not None and longest + count > cache.max_length
@@ -92,7 +92,7 @@ def generate(
             sequence.append(token)
         if goes_on and is_full:
             del cache  # before the larger one is made
-            latest, cache = read_all()
+            latest, cache = chunked_prefill()
 
 
 def _capacity(tokens: int, at_the_end: int) -> int:

@@ -21,7 +21,7 @@ from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError, RunError
-from jaxattn.evaluation.excerpt import Excerpt
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.batch import Batch
 from jaxattn.model.block import Block
 from jaxattn.model.decoder import Model, Weights, named_weights
@@ -30,7 +30,7 @@ from jaxattn.retrofit.config import RetrofitConfig, read_retrofit
 from jaxattn.retrofit.distillation import distil_indexer, distil_mixer
 from jaxattn.retrofit.inheritance import inherit
 from jaxattn.runtime import terminal
-from jaxattn.runtime.files import read_json, write_json, write_whole
+from jaxattn.runtime.files import atomic_write, read_json, write_json
 from jaxattn.training import memory
 from jaxattn.training.forecast import Work, untuned_seconds
 from jaxattn.training.preflight import backend_choices
@@ -160,8 +160,8 @@ class Retrofit:
 
     def _choose(self, original: Model, converted: Model) -> list[int]:
         """On text that no student was distilled on, as far as there is some."""
-        sequences, tokens = self._excerpt.sequences, self._retrofit.choice_tokens
-        count, used = -(-tokens // sequences.length), self._excerpt.chosen.tolist() if self._distilled_layers else []
+        sequences, tokens = self._subset.sequences, self._retrofit.choice_tokens
+        count, used = -(-tokens // sequences.length), self._subset.chosen.tolist() if self._distilled_layers else []
         pool = sequences.sample(2 * (count + len(used)) * sequences.length)
         pool = unused if len(unused := np.setdiff1d(pool, used)) else pool
         numbers = np.unique(pool[(2 * np.arange(count) + 1) * len(pool) // (2 * count)])
@@ -207,7 +207,7 @@ class Retrofit:
                 if not path.exists():
                     x = jnp.stack(next(x for reached, x in inputs if reached == layer))
                     segment_ids = np.stack([batch.segment_ids for batch in batches])
-                    write_whole(path, safetensors.numpy.save(self._distilled(model, layer, x, segment_ids)))
+                    atomic_write(path, safetensors.numpy.save(self._distilled(model, layer, x, segment_ids)))
                 try:
                     stored = safetensors.numpy.load_file(path)
                 except safetensors.SafetensorError as error:
@@ -224,16 +224,16 @@ class Retrofit:
         return [at for at, new in self._retrofit.new.items() if kinds.has_indexer(new) or not kinds.has_softmax(new)]
 
     @property
-    def _excerpt(self) -> Excerpt:
+    def _subset(self) -> EvalSubset:
         """The text to distil on."""
         sequences, wanted = self._corpus.sequences("train", self._all.train), self._settings.sequences or 1
         is_short = all(map(kinds.has_indexer, self._retrofit.new.values())) and not sequences.stream.mix
-        return Excerpt(sequences, first=wanted) if is_short else Excerpt(sequences, wanted * sequences.length)
+        return EvalSubset(sequences, first=wanted) if is_short else EvalSubset(sequences, wanted * sequences.length)
 
     def _batches(self) -> list[Batch]:
-        if (count := len(self._excerpt.sequences)) < (self._settings.sequences or 1):
+        if (count := len(self._subset.sequences)) < (self._settings.sequences or 1):
             log.warning("The training text has only %d sequences, so the warm-up takes those", count)
-        return [passage.batch for passage in self._excerpt.passages(1)]
+        return [passage.batch for passage in self._subset.passages(1)]
 
     def _distilled(self, model: Model, layer: int, x: jax.Array, segment_ids: np.ndarray) -> dict[str, np.ndarray]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(np.uint32(self._settings.seed)), layer))

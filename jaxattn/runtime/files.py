@@ -24,7 +24,7 @@ def any_path(path: str | os.PathLike[str]) -> AnyPath:
     return Path(path).expanduser()
 
 
-def write_whole(path: AnyPath, content: str | bytes) -> None:
+def atomic_write(path: AnyPath, content: str | bytes) -> None:
     """A reader finds the old file or the new one, never a part."""
     data = content.encode() if isinstance(content, str) else content
     if not isinstance(path, Path):
@@ -39,7 +39,7 @@ def write_whole(path: AnyPath, content: str | bytes) -> None:
 
 
 def write_json(path: AnyPath, value: object) -> None:
-    write_whole(path, json.dumps(value, indent=2) + "\n")
+    atomic_write(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: AnyPath) -> Any:

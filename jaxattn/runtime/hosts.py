@@ -66,7 +66,7 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def greatest(value: int) -> int:
+def all_reduce_max(value: int) -> int:
     return (
         value
         if jax.process_count() == 1 or _is_alone.get()
@@ -74,7 +74,7 @@ def greatest(value: int) -> int:
     )
 
 
-def on_first[Value](function: Callable[[], Value]) -> Value:
+def run_on_process_zero[Value](function: Callable[[], Value]) -> Value:
     """Calls `function` on the first host. All get its result, by way of JSON, or fail together."""
     if jax.process_count() == 1 or _is_alone.get():
         return function()
@@ -86,7 +86,7 @@ def on_first[Value](function: Callable[[], Value]) -> Value:
         except (InputError, RunError, OSError) as error:
             reply = json.dumps({"error": str(error), "of_input": isinstance(error, InputError)}).encode()
     _wait_for_all()
-    padded = np.frombuffer(reply.ljust(greatest(len(reply))), np.uint8)
+    padded = np.frombuffer(reply.ljust(all_reduce_max(len(reply))), np.uint8)
     message = json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
     if "error" in message:
         raise (InputError if message["of_input"] else RunError)(message["error"])
@@ -104,7 +104,7 @@ def check_agreed(settings: dict[str, Any]) -> None:
     if jax.process_count() == 1:
         return
     own = json.dumps(settings).encode()
-    padded = np.frombuffer(own.ljust(greatest(len(own))), np.uint8)
+    padded = np.frombuffer(own.ljust(all_reduce_max(len(own))), np.uint8)
     first, *others = (json.loads(each.astype(np.uint8).tobytes()) for each in multihost_utils.process_allgather(padded))
     for host, other in enumerate(others, 1):
         if keys := [key for key in first | other if first.get(key) != other.get(key)]:

@@ -86,10 +86,10 @@ def forecast(config: RunConfig, given: Container[str], model: Model, plan: Plan,
     """`refusal` is what the trainer would say. Hours are None where they can't be told."""
     if machine.chip and config.model.dtype == "auto":
         config = config.with_dtype(machine.chip.dtype)
-    footprint, stages, refusal = memory.Footprint(config), [], None
-    config = footprint.fitted(config, given, machine.chips, machine.capacity)
+    estimator, stages, refusal = memory.MemoryEstimator(config), [], None
+    config = estimator.fitted(config, given, machine.chips, machine.capacity)
     for stage, own in zip(plan.stages, config.stage_configs, strict=True):
-        needed = footprint.estimate(own.train, machine.chips)
+        needed = estimator.estimate(own.train, machine.chips)
         try:
             if machine.is_here:
                 check_hardware(own)

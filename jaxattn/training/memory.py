@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
     activations: int
 
 
-class Footprint:
+class MemoryEstimator:
     """One turn of a model's pattern stands for the rest, so that an absurd depth is refused as quickly as any."""
 
     def __init__(self, config: RunConfig) -> None:
@@ -124,8 +124,8 @@ def capacity(devices: Devices) -> int:
 
 def fitted_here(config: RunConfig, given: Container[str], *, quiet: bool = False) -> RunConfig:
     """All hosts take the choice that the one with the least memory would make."""
-    mebibytes = -hosts.greatest(-(capacity(Devices()) >> 20))
-    found = Footprint(config).fitted(config, given, jax.device_count(), mebibytes << 20)
+    mebibytes = -hosts.all_reduce_max(-(capacity(Devices()) >> 20))
+    found = MemoryEstimator(config).fitted(config, given, jax.device_count(), mebibytes << 20)
     before = config.flat()
     chosen = [f"{key}={value}" for key, value in found.flat().items() if value != before.get(key)]
     if chosen and not quiet:
@@ -134,7 +134,7 @@ def fitted_here(config: RunConfig, given: Container[str], *, quiet: bool = False
 
 
 def check_estimate(config: RunConfig, devices: Devices) -> None:
-    needed = Footprint(config).estimate(config.train, devices.mesh.size)
+    needed = MemoryEstimator(config).estimate(config.train, devices.mesh.size)
     check(needed, config.train, devices.mesh.size, capacity(devices), is_certain=False)
 
 

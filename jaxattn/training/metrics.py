@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from jaxattn.errors import RunError
-from jaxattn.runtime.files import AnyPath, write_whole
+from jaxattn.runtime.files import AnyPath, atomic_write
 
 Line = dict[str, Any]
 
@@ -34,7 +34,7 @@ class MetricsLog:
             self._local = folder
         else:
             self._local = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        write_whole(self._local / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in earlier))
+        atomic_write(self._local / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in earlier))
         self._file = self._stack.enter_context((self._local / "metrics.jsonl").open("ab"))
         for parent in (folder, self._local):
             (parent / "tensorboard").mkdir(exist_ok=True)

@@ -34,7 +34,7 @@ _MOST_COUNTED = 1 << 15  # sequences, in a plan that need not be exact
 Prices = dict[Phase, Float[np.ndarray, " length"]]  # of a token, by its position
 
 
-class Earlier(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where the run that this one continues has got to."""
 
     spent: Line = NOTHING_SPENT
@@ -161,7 +161,7 @@ def make_plan(
     config: RunConfig,
     model: Model,
     corpus: Corpus,
-    earlier: Earlier = Earlier(),  # noqa: B008
+    earlier: ResumePoint = ResumePoint(),  # noqa: B008
     seconds: Sequence[dict[Phase, float]] = (),
     exact: bool = True,
 ) -> Plan:

@@ -33,7 +33,7 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-class Stepper:
+class TrainStep:
     """All that a run compiles."""
 
     def __init__(self, config: RunConfig, devices: Devices) -> None:
@@ -166,19 +166,19 @@ class Stepper:
         return State(state.weights | trained, moments), metrics | {"weight_norm": optax.tree.norm(trained)}
 
 
-_in_use: weakref.WeakValueDictionary[object, Stepper] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[object, TrainStep] = weakref.WeakValueDictionary()
 
 
-def shared_stepper(config: RunConfig, devices: Devices, verdicts: Verdicts) -> Stepper:
+def shared_train_step(config: RunConfig, devices: Devices, verdicts: Verdicts) -> TrainStep:
     """Runs that differ only in seed, learning rate, budget or data get the same one, and so compile once."""
     settings = (part.model_dump_json() for part in _compiled_in(config))
     classes = (MIXERS[config.mixer(name).kind] for name in config.pattern)  # a notebook may define one anew
     key = *settings, *classes, json.dumps(verdicts, sort_keys=True), devices.mesh, id(GIVEN.get(config.train.optimizer))
-    return _in_use.get(key) or _in_use.setdefault(key, Stepper(config, devices))
+    return _in_use.get(key) or _in_use.setdefault(key, TrainStep(config, devices))
 
 
 def _compiled_in(config: RunConfig) -> tuple[ModelConfig, StepConfig]:
-    """All of a config that a `Stepper` keeps, and so all that it can depend on."""
+    """All of a config that a `TrainStep` keeps, and so all that it can depend on."""
     return ModelConfig.part_of(config), StepConfig.part_of(config.train)
 
 

@@ -33,9 +33,9 @@ from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
 from jaxattn.training.forecast import Work, seconds_left
 from jaxattn.training.metrics import NOTHING_SPENT, Line, MetricsLog, metrics_until
-from jaxattn.training.plan import Earlier, Plan, Stage, make_plan, stored_plan
+from jaxattn.training.plan import Plan, ResumePoint, Stage, make_plan, stored_plan
 from jaxattn.training.scores import scores, validation_scores
-from jaxattn.training.step import State, Stepper, shared_stepper
+from jaxattn.training.step import State, TrainStep, shared_train_step
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class Diverged(RunError):
     pass
 
 
-def earlier_run(config: RunConfig) -> Earlier:
+def earlier_run(config: RunConfig) -> ResumePoint:
     if config.train.continue_from is None:
-        return Earlier()
+        return ResumePoint()
     folder = RunFolder.open(config.train.continue_from)
     folder.check_continuable(config)
     if folder.result() and (problem := folder.checkpoints().problem(folder.plan()["steps"])):
         raise Damaged(f"train.continue_from: {problem}; train that run again first")
-    return Earlier.of(folder.plan(), metrics_until(folder.path, folder.checkpoints().steps()[-1])[-1])
+    return ResumePoint.of(folder.plan(), metrics_until(folder.path, folder.checkpoints().steps()[-1])[-1])
 
 
 class Trainer:
@@ -77,20 +77,20 @@ class Trainer:
         self.model = Model.abstract(config)
         self._meshes = meshes
         self.choose_backends({})
-        self._earlier = Earlier() if self.folder.checkpoints().steps() else earlier_run(config)
+        self._earlier = ResumePoint() if self.folder.checkpoints().steps() else earlier_run(config)
         self.plan = self._stored_plan() or make_plan(config, self.model, corpus, self._earlier)
         corpus.sequences("test", stages[-1].train)  # a task refuses a length that doesn't suit it
         self.warnings = preflight.span_warnings(config, [stage.sequences for stage in self.plan.stages])
 
     def choose_backends(self, checked: record.Verdicts) -> None:
         """Settles what runs each op call, from the first host's record and from what has just been `checked`."""
-        known = hosts.on_first(self._known_verdicts) | checked
+        known = hosts.run_on_process_zero(self._known_verdicts) | checked
         with record.pinned(known):
             self.backends = preflight.backend_choices(self.config, self.model, self._meshes[0].mesh.size)
         keys = [record.key_of(choice["call"]) for choice in self.backends]
         self._verdicts = {key: known.get(key, []) for key in keys}
         stages = zip(self.config.stage_configs, self._meshes, strict=True)
-        self._steppers = [shared_stepper(stage, mesh, self._verdicts) for stage, mesh in stages]
+        self._train_steps = [shared_train_step(stage, mesh, self._verdicts) for stage, mesh in stages]
 
     def _known_verdicts(self) -> record.Verdicts:
         """Returns what tuning has found, now or when this run began."""
@@ -117,7 +117,7 @@ class Trainer:
         caption: str | None = None,
     ) -> dict[str, Any]:
         """Returns what `result.json` holds. A finished run is not done again. `initial` gives the first weights."""
-        if result := hosts.on_first(self.folder.result):
+        if result := hosts.run_on_process_zero(self.folder.result):
             if not (reason := self.folder.why_unfinished(self.config, self.corpus)):
                 log.info("%s has already finished", self.folder.path)
                 return result
@@ -131,10 +131,10 @@ class Trainer:
             stack.enter_context(record.pinned(self._verdicts))
             if jax.process_count() == 1:  # hosts compile in step, and hang if only some find a program on their disk
                 stack.enter_context(kept_on_disk())
-            hosts.on_first(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
+            hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
             progress = stack.enter_context(Progress(caption or self.folder.path.name))
             progress.update(0, None, "compiling", milestone=False)
-            if hosts.on_first(lambda: self.folder.exists):
+            if hosts.run_on_process_zero(lambda: self.folder.exists):
                 self.plan = self._stored_plan() or self.plan
             elif self.config.train.seconds:
                 seconds = [
@@ -148,32 +148,32 @@ class Trainer:
             stack.callback(checkpoints.close)
             state, lines = self._latest(checkpoints, initial, had_finished=bool(result))
             # All stages now, so that one that doesn't fit is known before the others have trained.
-            for stage, stepper in zip(self.plan.stages, self._steppers, strict=True):
-                stepper.compile_side_by_side(phases := stage.phases_from(len(lines)))
+            for stage, train_step in zip(self.plan.stages, self._train_steps, strict=True):
+                train_step.compile_side_by_side(phases := stage.phases_from(len(lines)))
                 for phase in phases:
-                    memory.check_compiled(stepper.compiled(phase), stage.config, stepper.devices)
+                    memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
 
             if result:
                 checkpoints.tidy()  # first, since only a finished run may start afresh from damaged checkpoints
-                hosts.on_first(lambda: self.folder.set_aside("result.json"))
+                hosts.run_on_process_zero(lambda: self.folder.set_aside("result.json"))
             if (start := self.config.train.continue_from or self.config.train.start_from) and not self.folder.has_saved:
-                hosts.on_first(lambda: self.folder.keep_text_files(find_source(start).text_files()))
-            hosts.on_first(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
+                hosts.run_on_process_zero(lambda: self.folder.keep_text_files(find_source(start).text_files()))
+            hosts.run_on_process_zero(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
             checkpoints.tidy()
             metrics = MetricsLog(self.folder.path, lines) if hosts.is_first() else None
             with contextlib.closing(metrics) if metrics else contextlib.nullcontext():
                 last = lines[-1] if lines else NOTHING_SPENT
                 state, last = self._train(state, last, checkpoints, metrics, progress, on_step)
             result = self._spent(last) | scores(
-                self.plan.stages[-1].config, self.corpus, self._steppers[-1], state.weights
+                self.plan.stages[-1].config, self.corpus, self._train_steps[-1], state.weights
             )
-            hosts.on_first(lambda: write_json(self.folder.path / "result.json", result))
+            hosts.run_on_process_zero(lambda: write_json(self.folder.path / "result.json", result))
         return result
 
     def _facts(self) -> dict[str, Any]:
         return {
             "plan": self.plan.decisions,
-            "devices": str(self._steppers[0].devices),
+            "devices": str(self._train_steps[0].devices),
             "backends": self.backends,
             "tuning": {"setting": record.setting(), "verdicts": self._verdicts},
             "versions": {name: version(name) for name in ("jaxattn", "jax", "flax", "optax", "orbax-checkpoint")},
@@ -183,8 +183,8 @@ class Trainer:
         self, checkpoints: CheckpointWriter, initial: Callable[[], Weights] | None, had_finished: bool
     ) -> tuple[State, list[Line]]:
         """The state to go on from, and the log of the steps that led to it."""
-        stepper = self._steppers[0]
-        shapes, folder = stepper.shapes._asdict(), self.folder
+        train_step = self._train_steps[0]
+        shapes, folder = train_step.shapes._asdict(), self.folder
         try:
             found = checkpoints.restore_latest(**shapes)
         except Damaged as error:
@@ -199,7 +199,7 @@ class Trainer:
         if found is None and self.config.train.start_from:
             initial = find_source(self.config.train.start_from).load().weights
         if found is None:
-            return stepper.start_from(initial()) if initial else stepper.start(self.config.train.seed), []
+            return train_step.start_from(initial()) if initial else train_step.start(self.config.train.seed), []
         log.info("Resuming %s after step %d of %d", folder.path, found[0], self.plan.steps)
         return State(**found[1]), metrics_until(folder.path, found[0])
 
@@ -215,16 +215,16 @@ class Trainer:
         plan, config = self.plan, self.config.train
         evaluated = {math.ceil(plan.steps * part / config.evaluations) for part in range(1, config.evaluations + 1)}
         ends, batch, stopping = {stage.end for stage in plan.stages}, self._batch(line["step"]), 0
-        state = self._stepper(line["step"]).placed(state)
-        with signals.held_back() as received:
+        state = self._train_step(line["step"]).placed(state)
+        with signals.defer_signals() as received:
             while line["step"] < plan.steps and not stopping:
                 step, stage = line["step"], plan.stage(line["step"])
                 if step in ends:
-                    state = self._stepper(step).placed(state)
+                    state = self._train_step(step).placed(state)
                 state, batch, spent, measured = self._step(state, batch, step, stage.phase(step))
                 line = {name: line[name] + amount for name, amount in spent.items()} | measured
                 if line["step"] in evaluated | ends:
-                    line |= validation_scores(stage.config, self.corpus, self._stepper(step), state.weights)
+                    line |= validation_scores(stage.config, self.corpus, self._train_step(step), state.weights)
                 if not all(map(math.isfinite, line.values())):
                     raise Diverged(
                         f"the loss or the update is not finite at step {step + 1}; lower train.learning_rate"
@@ -235,27 +235,27 @@ class Trainer:
                 status = f"step {line['step']} of {plan.steps}, loss {line['loss']:.3f}"
                 progress.update(line["step"], plan.steps, status, milestone=line["step"] in evaluated)
                 on_step(line)
-                stopping = hosts.greatest(received())
+                stopping = hosts.all_reduce_max(received())
                 if stopping or line["step"] % config.checkpoint_every == 0 or line["step"] in ends:
-                    hosts.on_first(lambda: metrics.sync() if metrics else None)
+                    hosts.run_on_process_zero(lambda: metrics.sync() if metrics else None)
                     checkpoints.save(line["step"], **state._asdict())
             checkpoints.prune()
-            if stopping := hosts.greatest(received()):
+            if stopping := hosts.all_reduce_max(received()):
                 log.warning("Stopped, and saved step %d of %d; the same command resumes", line["step"], plan.steps)
                 raise signals.stop(stopping)
         return state, line
 
-    def _stepper(self, step: int) -> Stepper:
-        return self._steppers[self.plan.number(step)]
+    def _train_step(self, step: int) -> TrainStep:
+        return self._train_steps[self.plan.number(step)]
 
     def _batch(self, step: int) -> Batch:
-        size, devices = self._stepper(step).batch, self._stepper(step).devices
+        size, devices = self._train_step(step).batch, self._train_step(step).devices
         return devices.assemble(self.plan.stage(step).batch(step, devices.own_sequences(size)), size)
 
     def _step(self, state: State, batch: Batch, step: int, phase: Phase) -> tuple[State, Batch, Line, Line]:
         """Also returns the next batch, what the step spent, and what it measured."""
         began, learning_rate = time.perf_counter(), self.plan.learning_rate(step)
-        state, measured = self._stepper(step).compiled(phase)(state, batch, np.float32(learning_rate))
+        state, measured = self._train_step(step).compiled(phase)(state, batch, np.float32(learning_rate))
         batch, flops = self._batch(step + 1), self.plan.stage(step).token_flops(step)  # while the devices work
         measured = {name: float(value) for name, value in jax.device_get(measured).items()}
         spent = {"step": 1, "tokens": len(flops), "flops": float(flops.sum()), "seconds": time.perf_counter() - began}
@@ -264,16 +264,16 @@ class Trainer:
     def _seconds_a_step(self, stage: Stage, phase: Phase) -> float:
         """The stage's first step again and again, on a model that is then thrown away."""
         assert self.config.train.seconds
-        stepper, enough = self._stepper(stage.begin), _TIMED_SHARE * stage.share * self.config.train.seconds
-        memory.check_compiled(stepper.compiled(phase), stage.config, stepper.devices)
+        train_step, enough = self._train_step(stage.begin), _TIMED_SHARE * stage.share * self.config.train.seconds
+        memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
         batch, times = self._batch(stage.begin), list[float]()
-        state, *_ = self._step(stepper.start(self.config.train.seed), batch, stage.begin, phase)
+        state, *_ = self._step(train_step.start(self.config.train.seed), batch, stage.begin, phase)
         while len(times) < _MOST_TIMED:
             state, _, spent, _ = self._step(state, batch, stage.begin, phase)
             times.append(spent["seconds"])
-            if hosts.greatest(len(times) >= _FEWEST_TIMED and sum(times) >= enough):
+            if hosts.all_reduce_max(len(times) >= _FEWEST_TIMED and sum(times) >= enough):
                 break
-        return hosts.on_first(lambda: statistics.fmean(times))
+        return hosts.run_on_process_zero(lambda: statistics.fmean(times))
 
     def _spent(self, last: Line) -> dict[str, Any]:
         def by_stage() -> list[Line]:
@@ -291,5 +291,5 @@ class Trainer:
             "steps": last["step"],
             **{key: last[key] for key in ("tokens", "flops", "seconds")},
             "tokens_per_second": last["tokens"] / last["seconds"],
-            **({"stages": hosts.on_first(by_stage)} if self.config.stages else {}),
+            **({"stages": hosts.run_on_process_zero(by_stage)} if self.config.stages else {}),
         }

@@ -26,7 +26,7 @@ def check_kernels(work_left: Callable[[], Work]) -> Verdicts:
     """Returns what is then known of the run's calls. All hosts call it; the first checks, and the others wait."""
     if not _is_on_an_accelerator():
         return {}
-    return hosts.on_first(lambda: _check_kernels(work_left()))
+    return hosts.run_on_process_zero(lambda: _check_kernels(work_left()))
 
 
 def _is_on_an_accelerator() -> bool:

@@ -39,7 +39,7 @@ def page_of(ablation):
 
 
 def page_from(results, ablation):
-    return Page(render_report(results, ablation.sheets)[0])
+    return Page(render_report(results, ablation.infos)[0])
 
 
 @pytest.fixture

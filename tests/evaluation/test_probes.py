@@ -12,11 +12,11 @@ from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.evaluation import needle
 from jaxattn.evaluation.continuations import Likelihood
-from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.first_token import first_token_probes
 from jaxattn.evaluation.masks import with_mask
 from jaxattn.evaluation.score import Scorer
 from jaxattn.evaluation.share import attention_share
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.layers.attention import Attention
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices
@@ -88,7 +88,7 @@ def test_equal_scores_give_the_first_token_an_equal_share(architecture, share):
     model = model.with_weights({name: w * (".q." not in name) for name, w in model.weights().items()})
     sequences = Sequences(stream_of(*np.split(random_tokens(36), [12, 15, 24])), 12, 0)
     expected = np.mean([share(seen) for size in (12, 3, 9, 12) for seen in range(2, size + 1)])
-    found = first_token_probes(model, Excerpt(sequences), 2, Devices())
+    found = first_token_probes(model, EvalSubset(sequences), 2, Devices())
     assert found["first_token_mass"] == [pytest.approx(expected, rel=1e-5)]
 
 
@@ -100,8 +100,8 @@ def test_a_mask_keeps_its_share_of_even_attention(architecture, mask, kept):
     config = tiny_config(architecture)
     weights = {name: w * (".q." not in name) for name, w in random_model(config).weights().items()}
     configs = with_mask(config, *mask), config.with_mixers(kinds.unindexed)
-    excerpt = Excerpt(Sequences(stream_of(*np.split(random_tokens(24), [12, 15])), 12, 0), score_from=2)
-    shares = attention_share(*(Model.abstract(each).with_weights(weights) for each in configs), excerpt, 2)
+    subset = EvalSubset(Sequences(stream_of(*np.split(random_tokens(24), [12, 15])), 12, 0), score_from=2)
+    shares = attention_share(*(Model.abstract(each).with_weights(weights) for each in configs), subset, 2)
     expected = np.mean([min(kept / seen, 1) for seen in (*range(3, 13), 3, *range(1, 10))])
     assert shares == [*[None] * (len(shares) - 1), pytest.approx(expected, rel=1e-5)]
 
@@ -116,8 +116,8 @@ def test_the_first_token_mass_is_the_softmax_weight(batch, devices):
     weights = np.exp(np.einsum("bthd,bsd->bhts", q, k[:, :, 0]) * 8**-0.5) * np.tri(8)
     expected = (weights[..., 0] / weights.sum(-1))[..., 3:].mean()
 
-    excerpt = Excerpt(Sequences(stream_of(*tokens), 8, 31), score_from=3)
-    masses = first_token_probes(model, excerpt, batch, Devices(jax.devices()[:devices]))["first_token_mass"]
+    subset = EvalSubset(Sequences(stream_of(*tokens), 8, 31), score_from=3)
+    masses = first_token_probes(model, subset, batch, Devices(jax.devices()[:devices]))["first_token_mass"]
     assert masses == [pytest.approx(expected, rel=1e-5), None]
 
 

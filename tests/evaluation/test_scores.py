@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from jaxattn.data.batches import Sequences
 from jaxattn.errors import InputError
 from jaxattn.evaluation.continuations import likelihoods
-from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.positions import spans as spans_of
 from jaxattn.evaluation.score import Scorer
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.devices import Devices
 from tests.evaluation.subjects import log_probabilities, losses, stream_of
 from tests.models import random_tokens, tiny_model
@@ -40,15 +40,15 @@ def model():
 def test_every_token_is_a_target_once(sizes, length, batch, score_from, starts):
     ids, score_from = np.arange(sum(sizes)), score_from % length
     stream = stream_of(*np.split(ids, np.cumsum(sizes)[:-1]))
-    excerpt = Excerpt(Sequences(stream, length, 255, starts=starts), score_from=score_from)
+    subset = EvalSubset(Sequences(stream, length, 255, starts=starts), score_from=score_from)
     expected = [id for id in ids if id % length >= score_from and not (starts == "nothing" and id in stream.starts)]
     if not expected:
         with pytest.raises(InputError, match="nothing to score"):
-            list(excerpt.passages(batch))
+            list(subset.passages(batch))
         return
     seen = []
-    for (inputs, targets, _), positions, sizes, scored in ((*p, p.batch.scored) for p in excerpt.passages(batch)):
-        assert not scored[:, : excerpt.first_column].any()
+    for (inputs, targets, _), positions, sizes, scored in ((*p, p.batch.scored) for p in subset.passages(batch)):
+        assert not scored[:, : subset.first_column].any()
         seen += zip(inputs[scored], targets[scored], positions[scored], sizes[scored], strict=True)
     assert [target for _, target, _, _ in seen] == expected
     for before, target, position, size in seen:
@@ -68,7 +68,9 @@ def test_loss_by_position_is_that_of_each_piece_alone(model, batch, devices):
             expected[position].append(loss)
 
     spans = spans_of(
-        Scorer(model, Devices(jax.devices()[:devices]), batch, packed=True).tally(model.weights(), Excerpt(SEQUENCES))
+        Scorer(model, Devices(jax.devices()[:devices]), batch, packed=True).metric_sums(
+            model.weights(), EvalSubset(SEQUENCES)
+        )
     )
     assert json.loads(json.dumps(spans)) == spans
     assert [(span["first"], span["last"]) for span in spans] == [(0, 0), (1, 1), (2, 3), (4, 7), (8, 11)]
@@ -80,7 +82,9 @@ def test_loss_by_position_is_that_of_each_piece_alone(model, batch, devices):
 
 def test_a_token_that_the_model_lacks_is_refused(model):
     with pytest.raises(InputError, match="gave token 40, but the model has only 32"):
-        Scorer(model, Devices(), 2, packed=True).tally(model.weights(), Excerpt(Sequences(stream_of([1, 40]), 4, 0)))
+        Scorer(model, Devices(), 2, packed=True).metric_sums(
+            model.weights(), EvalSubset(Sequences(stream_of([1, 40]), 4, 0))
+        )
 
 
 def test_packed_answers_are_as_likely_as_each_alone(model):

@@ -5,9 +5,9 @@ import pytest
 
 import jaxattn
 from jaxattn.data.batches import Sequences
-from jaxattn.evaluation.excerpt import Excerpt
 from jaxattn.evaluation.far_context import far_context_gain
 from jaxattn.evaluation.score import Scorer
+from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.devices import Devices
 from tests.evaluation.subjects import TEXT, checkpoint, command, evaluated, losses, stream_of
 from tests.models import random_tokens, tiny_model
@@ -23,8 +23,8 @@ def folder(tmp_path_factory):
 
 
 def gain_of(model, tokens, window):
-    excerpt = Excerpt(Sequences(stream_of(tokens), len(tokens), 0))
-    return far_context_gain(Scorer(model, Devices(), 1, packed=True), model.weights(), excerpt, window)
+    subset = EvalSubset(Sequences(stream_of(tokens), len(tokens), 0))
+    return far_context_gain(Scorer(model, Devices(), 1, packed=True), model.weights(), subset, window)
 
 
 @pytest.mark.parametrize("architecture", ["full", pytest.param("gated-deltanet", marks=pytest.mark.slow)])

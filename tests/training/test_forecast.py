@@ -70,16 +70,16 @@ def test_hours_take_the_ops_times_from_a_record_of_that_chip(tiny, tmp_path, mon
 )
 def test_the_cheapest_ways_that_fit_are_chosen_among_the_keys_not_given(train, given, chosen):
     config = read_run_config(LARGE, {"train": train})
-    footprint, limit = memory.Footprint(config), CHIPS["h100"].training_memory
-    fitted = footprint.fitted(config, given, 8, limit).train
+    estimator, limit = memory.MemoryEstimator(config), CHIPS["h100"].training_memory
+    fitted = estimator.fitted(config, given, 8, limit).train
     assert {key for key, value in fitted if value != getattr(config.train, key)} - {"shard_weights"} == set(chosen)
-    assert sum(footprint.estimate(fitted, 8)) <= limit
+    assert sum(estimator.estimate(fitted, 8)) <= limit
 
 
 def test_a_choice_leaves_room_for_the_estimates_error(tiny):
     config = tiny.config("model.vocab_size=256", "train.batch=16")
-    needed = sum(memory.Footprint(config).estimate(config.train, 2))
-    assert memory.Footprint(config).fitted(config, [], 2, needed).train.micro_batches > 1
+    needed = sum(memory.MemoryEstimator(config).estimate(config.train, 2))
+    assert memory.MemoryEstimator(config).fitted(config, [], 2, needed).train.micro_batches > 1
 
 
 def test_what_cannot_fit_is_refused(tiny, tmp_path):

@@ -9,7 +9,7 @@ from jaxattn.config.run import read_run_config
 from jaxattn.model.devices import Devices
 from jaxattn.training import preflight
 from jaxattn.training.metrics import read_metrics
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 from tests.chips import TPUS, tpu_devices
 from tests.ops.harness import running
 
@@ -59,7 +59,7 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
 def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards):
     """One turn of the pattern, at the width, length and batch of the 125M size."""
     settings = ["size=125m", "model.vocab_size=256", "model.dtype=bfloat16", "model.backend=mosaic_gpu", *overrides]
-    step = Stepper(read_run_config(architecture, parse_overrides(settings)), Devices(h100_devices(cards))).compiled(
+    step = TrainStep(read_run_config(architecture, parse_overrides(settings)), Devices(h100_devices(cards))).compiled(
         "train"
     )
     assert step.as_text().count('custom_call_target="mosaic_gpu') >= 12  # forward and backward, in every layer
@@ -76,7 +76,7 @@ def test_a_whole_125m_step_compiles_for_a_tpu_and_fits_it(architecture, chip, mo
     config = read_run_config(
         architecture, parse_overrides(["size=125m", "model.vocab_size=256", "model.backend=mosaic_tpu"])
     )
-    step = Stepper(config, devices).compiled("train")
+    step = TrainStep(config, devices).compiled("train")
     assert step.as_text().count('custom_call_target="tpu_custom_call"') >= config.model.depth
     memory = step.memory_analysis()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < TPUS[chip]

@@ -8,7 +8,7 @@ from jaxattn.model.devices import Devices
 from jaxattn.ops import hardware
 from jaxattn.runtime import hosts
 from jaxattn.training import memory, preflight
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes a machine without an accelerator")
 
@@ -85,8 +85,8 @@ def test_the_compilers_count_is_checked_before_the_run_is_recorded(tiny, finishe
 def test_the_estimate_is_near_enough_on_a_cpu_that_what_fits_is_not_refused(tiny, overrides):
     size = ["model.vocab_size=256", "model.depth=3", "model.width=128", "model.mlp_width=512"]
     config, devices = tiny.config(*size, *overrides), Devices()
-    counted = Stepper(config, devices).compiled("train").memory_analysis()
-    share = sum(memory.Footprint(config).estimate(config.train, 2)) / (
+    counted = TrainStep(config, devices).compiled("train").memory_analysis()
+    share = sum(memory.MemoryEstimator(config).estimate(config.train, 2)) / (
         counted.argument_size_in_bytes + counted.temp_size_in_bytes
     )
     assert 0.2 < share < memory._FAR_OVER

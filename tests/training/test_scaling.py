@@ -15,7 +15,7 @@ from jaxattn.config import presets
 from jaxattn.layers.mixer import MIXERS
 from jaxattn.model.devices import Devices
 from jaxattn.training.metrics import read_metrics
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 from tests.training.tiny import (
     Crash,
     assert_same_curve,
@@ -42,7 +42,7 @@ def test_a_run_moves_between_one_device_and_sharded_weights_on_two(tiny, unbroke
 def test_weights_and_moments_start_sharded_with_the_same_values(tiny):
     def start(*overrides):
         config = tiny.config("model.vocab_size=256", *overrides, architecture="gated-deltanet")
-        return Stepper(config, Devices(jax.devices()[:2])).start(7)
+        return TrainStep(config, Devices(jax.devices()[:2])).start(7)
 
     state = start(SHARDED)
     assert all(x.addressable_data(0).size * 2 == x.size for x in jax.tree.leaves(state) if x.ndim > 1)
@@ -51,14 +51,14 @@ def test_weights_and_moments_start_sharded_with_the_same_values(tiny):
 
 def test_the_step_gathers_weights_a_block_at_a_time_and_never_the_batch(tiny):
     config = tiny.config("model.vocab_size=256", "train.length=23", SHARDED, "train.remat=true")
-    stepper = Stepper(config, Devices(jax.devices()[:2]))
-    program = stepper.compiled("train").as_text()
+    train_step = TrainStep(config, Devices(jax.devices()[:2]))
+    program = train_step.compiled("train").as_text()
     exchanged = re.findall(r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\(", program)
     assert not [shape for shape, _ in exchanged if re.search(r"\b(23|46|92)\b", shape)]
 
     # A block's matrices are gathered again for the backward pass, so they were not held since the forward one.
-    traced = stepper.lower("train").as_text()
-    matrices = [name for name, weight in stepper.model.weights().items() if weight.ndim > 1]
+    traced = train_step.lower("train").as_text()
+    matrices = [name for name, weight in train_step.model.weights().items() if weight.ndim > 1]
     assert traced.count("stablehlo.reduce_scatter") == len(matrices)
     assert traced.count("stablehlo.all_gather") == len(matrices) + sum("blocks." in name for name in matrices)
 

@@ -14,7 +14,7 @@ from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.model.batch import Batch
 from jaxattn.model.devices import Devices
 from jaxattn.model.loss import summed_losses
-from jaxattn.training.step import Stepper
+from jaxattn.training.step import TrainStep
 from tests.models import KINDS, random_model, random_tokens, tiny_config
 from tests.ops.harness import assert_close, segments
 from tests.training.tiny import assert_same_curve, finish
@@ -112,7 +112,7 @@ def test_two_by_four_devices_give_the_curve_of_one(tiny, tmp_path):
 def test_a_window_sends_only_its_halo_and_a_recurrence_only_its_state(architecture):
     def sent(length):
         config = tiny_config(architecture, SPLIT, f"train.length={length}")
-        program = Stepper(config, Devices(jax.devices()[:2], 2)).lower("train").as_text()
+        program = TrainStep(config, Devices(jax.devices()[:2], 2)).lower("train").as_text()
         return re.findall(r"stablehlo\.(all_gather|collective_permute|all_to_all).*-> (tensor<.*>)", program)
 
     assert sent(32) == sent(128) != []

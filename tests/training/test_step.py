@@ -11,7 +11,7 @@ import pytest
 from jaxattn.model.batch import Batch
 from jaxattn.model.devices import Devices
 from jaxattn.model.loss import summed_losses
-from jaxattn.training.step import State, Stepper
+from jaxattn.training.step import State, TrainStep
 from tests.ops.harness import assert_close, segments
 
 TOKENS = np.random.RandomState(0).randint(256, size=(2, 4, 16)).astype(np.int32)
@@ -24,23 +24,23 @@ BATCH = Batch(
 
 
 @pytest.fixture(scope="module")
-def stepper(tiny):
+def train_step(tiny):
     def make(*overrides, devices=1):
         config = tiny.config("model.vocab_size=256", *overrides, architecture="dsa")
-        return Stepper(config, Devices(jax.devices()[:devices]))
+        return TrainStep(config, Devices(jax.devices()[:devices]))
 
     return make
 
 
 @pytest.fixture(scope="module")
-def weights(stepper):
-    return jax.device_get(stepper().start(0).weights)
+def weights(train_step):
+    return jax.device_get(train_step().start(0).weights)
 
 
 @pytest.fixture(scope="module")
-def expected(stepper, weights):
+def expected(train_step, weights):
     """The plain mean loss of all the logits, with nothing of the trainer's."""
-    model = stepper().model
+    model = train_step().model
 
     def mean_losses(weights):
         trained = model.with_weights(weights)
@@ -53,8 +53,8 @@ def expected(stepper, weights):
     return jax.device_get(jax.jit(jax.grad(mean_losses, has_aux=True))(weights))
 
 
-def gradients(stepper, weights, phase="train"):
-    return jax.jit(functools.partial(stepper.gradients, phase))(weights, BATCH.with_sequences(stepper.batch))
+def gradients(train_step, weights, phase="train"):
+    return jax.jit(functools.partial(train_step.gradients, phase))(weights, BATCH.with_sequences(train_step.batch))
 
 
 @pytest.mark.parametrize(
@@ -68,24 +68,24 @@ def gradients(stepper, weights, phase="train"):
     ],
     ids=str,
 )
-def test_gradients_do_not_depend_on_how_the_work_is_split(stepper, weights, expected, overrides, devices):
+def test_gradients_do_not_depend_on_how_the_work_is_split(train_step, weights, expected, overrides, devices):
     assert any("indexer" in name and np.any(gradient) for name, gradient in expected[0].items())
-    assert_close(gradients(stepper(*overrides, devices=devices), weights), expected, 1e-4)
+    assert_close(gradients(train_step(*overrides, devices=devices), weights), expected, 1e-4)
 
 
-def test_bfloat16_arithmetic_gives_float32_gradients_close_to_the_exact_ones(stepper, weights, expected):
-    found, losses = gradients(stepper("model.dtype=bfloat16"), weights)
+def test_bfloat16_arithmetic_gives_float32_gradients_close_to_the_exact_ones(train_step, weights, expected):
+    found, losses = gradients(train_step("model.dtype=bfloat16"), weights)
     chex.assert_trees_all_equal_dtypes(found, weights)
     assert losses["loss"] != expected[1]["loss"]
     assert_close(losses["loss"], expected[1]["loss"], 2e-3)
     assert_close(found["unembedding"], expected[0]["unembedding"], 5e-2)
 
 
-def test_warm_up_ignores_top_k_and_each_loss_trains_only_its_own_weights(stepper, weights):
+def test_warm_up_ignores_top_k_and_each_loss_trains_only_its_own_weights(train_step, weights):
     def losses(model, weights):
         return summed_losses(model.with_weights(weights), BATCH, phase="dense", packed=True)
 
-    narrow, wide = (functools.partial(losses, stepper(f"model.top_k={top_k}").model) for top_k in (2, 8))
+    narrow, wide = (functools.partial(losses, train_step(f"model.top_k={top_k}").model) for top_k in (2, 8))
     chex.assert_trees_all_equal(jax.jit(narrow)(weights), jax.jit(wide)(weights))
     by_loss = jax.device_get(jax.jit(jax.jacrev(narrow))(weights))
     reached = {loss: {name for name in weights if by_loss[loss][name].any()} for loss in by_loss}
@@ -93,12 +93,12 @@ def test_warm_up_ignores_top_k_and_each_loss_trains_only_its_own_weights(stepper
     assert reached["loss"] == weights.keys() - reached["indexer_kl"]
 
 
-def test_each_group_is_clipped_alone_and_only_matrices_decay(stepper, weights, monkeypatch):
-    stepper = stepper("train.clip_norm=2")
+def test_each_group_is_clipped_alone_and_only_matrices_decay(train_step, weights, monkeypatch):
+    train_step = train_step("train.clip_norm=2")
     given = {name: np.full_like(weight, 100 if ".indexer." in name else 1e-3) for name, weight in weights.items()}
     given |= {name: 0 * given[name] for name in ("embedding", "norm.scale")}
-    monkeypatch.setattr(stepper, "gradients", lambda *_: (given, {}))
-    state, metrics = stepper.compiled("train")(State(weights, stepper.start(0).optimizer), BATCH, np.float32(0.5))
+    monkeypatch.setattr(train_step, "gradients", lambda *_: (given, {}))
+    state, metrics = train_step.compiled("train")(State(weights, train_step.start(0).optimizer), BATCH, np.float32(0.5))
 
     assert metrics["gradient_norm"] < 2 < metrics["aux_gradient_norm"]
     for name, moment in optax.tree.get(state.optimizer, "mu").items():

@@ -134,15 +134,15 @@ def test_a_constructor_that_gives_no_schema_is_refused(constructor, message):
 
 
 def test_runs_share_a_compiled_step_only_if_all_that_it_depends_on_is_the_same(tiny, tmp_path):
-    def stepper(*overrides):
-        return tiny.trainer(tmp_path, MINE, *overrides)._steppers[0]
+    def train_step(*overrides):
+        return tiny.trainer(tmp_path, MINE, *overrides)._train_steps[0]
 
     define()
-    first = stepper()
-    assert stepper("train.seed=1", "train.learning_rate=0.5", "train.steps=9") is first
-    assert stepper("train.clip_norm=3") is not first and stepper("model.norm_eps=0.1") is not first
+    first = train_step()
+    assert train_step("train.seed=1", "train.learning_rate=0.5", "train.steps=9") is first
+    assert train_step("train.clip_norm=3") is not first and train_step("model.norm_eps=0.1") is not first
     define(no_decay=())  # as when a notebook's cell is edited and run again
-    assert stepper() is not first
+    assert train_step() is not first
 
 
 def test_a_layers_loss_takes_the_place_of_nothing_in_the_log(tiny, unbroken, tmp_path):

@@ -67,7 +67,9 @@ def test_a_call_with_no_right_candidate_is_an_error(tiny, pretended, capsys):
 
 def test_every_host_takes_the_first_ones_record(tiny, tmp_path, monkeypatch):
     call = tiny.trainer(tmp_path).backends[0]["call"]
-    monkeypatch.setattr(hosts, "on_first", lambda function: {record.key_of(call): [each._asdict() for each in FASTEST]})
+    monkeypatch.setattr(
+        hosts, "run_on_process_zero", lambda function: {record.key_of(call): [each._asdict() for each in FASTEST]}
+    )
     assert tiny.trainer(tmp_path).backends[0]["options"] == {"tile": 128}
 
 

@@ -91,7 +91,7 @@ def test_a_check_that_cannot_start_does_not_stop_the_run(tiny, tmp_path, hopper,
 def test_the_check_is_at_the_batch_that_fits_a_device(tiny, tmp_path, hopper, monkeypatch):
     settings = "train.batch=32", "train.length=32", "model.mlp_width=8192"
     config = tiny.config(*settings, "model.dtype=bfloat16", "model.vocab_size=256")
-    needed = sum(memory.Footprint(config).estimate(config.train.replace(micro_batches=4), 2))
+    needed = sum(memory.MemoryEstimator(config).estimate(config.train.replace(micro_batches=4), 2))
     monkeypatch.setattr(memory, "capacity", lambda devices: int(1.3 * needed))
     backends_of(tiny, tmp_path, *settings)
     assert [call["batch"] for call in hopper.calls] == [32 // 4 // 2]

@@ -17,7 +17,7 @@ _FIRST_PROTOCOL = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sheet:
+class ArmInfo:
     name: str
     config: RunConfig  # with its paths as they were typed
     metric: str

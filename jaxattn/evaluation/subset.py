@@ -21,7 +21,7 @@ class Passage(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Excerpt:
+class EvalSubset:
     """Some of the sequences. Whatever the start token does, number `n` has the text from token `n * length` on."""
 
     sequences: Sequences
