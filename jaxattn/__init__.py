@@ -10,10 +10,23 @@ if TYPE_CHECKING:
     from jaxattn.checkpoints.loading import LoadedModel, load
     from jaxattn.evaluation.api import evaluate
     from jaxattn.evaluation.costs import cost
+    from jaxattn.evaluation.probes import Probe
     from jaxattn.evaluation.side_by_side import compare
     from jaxattn.preparing import prepare
 
-__all__ = ["LoadedModel", "ablate", "compare", "cost", "evaluate", "export", "load", "prepare", "report", "train"]
+__all__ = [
+    "LoadedModel",
+    "Probe",
+    "ablate",
+    "compare",
+    "cost",
+    "evaluate",
+    "export",
+    "load",
+    "prepare",
+    "report",
+    "train",
+]
 
 # Each is imported when it is first used, so that `jaxattn.ops` loads nothing but JAX, and `load` no trainer.
 _HOMES = {
@@ -21,6 +34,7 @@ _HOMES = {
     "train": "api",
     "LoadedModel": "checkpoints.loading",
     "load": "checkpoints.loading",
+    "Probe": "evaluation.probes",
     "evaluate": "evaluation.api",
     "compare": "evaluation.side_by_side",
     "export": "checkpoints.exporting",

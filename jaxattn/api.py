@@ -21,10 +21,13 @@ from jaxattn.runtime.cpu import prepare_cpu
 from jaxattn.runtime.hosts import check_cluster, connect, is_first
 from jaxattn.training import memory
 from jaxattn.training.forecast import Machine, forecast
+from jaxattn.training.loop import Diverged
+from jaxattn.training.metrics import Callback, check_callbacks
 from jaxattn.training.optimizers import Optimizer, name_for
 from jaxattn.training.plan import make_plan
+from jaxattn.training.scores import probe_versions
 from jaxattn.training.starting_points import fine_tuning, names_a_model, with_corpus
-from jaxattn.training.trainer import Diverged, Trainer, earlier_run
+from jaxattn.training.trainer import Trainer, earlier_run
 from jaxattn.tuning.first_run import check_kernels
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ def train(
     out: str | os.PathLike[str],
     overrides: Overrides = None,
     *,
+    callbacks: Sequence[Callback] = (),
     optimizer: Optimizer | None = None,
     dry_run: bool = False,
     chip: str | None = None,
@@ -54,6 +58,8 @@ def train(
             fine-tune, as `load` takes it.
         out: The run folder, local or `gs://`.
         overrides: Laid over the config. Nested, or with dotted keys, as in `{"train.steps": 200}`.
+        callbacks: On the first host, each is called with every new line of `metrics.jsonl` as a dict, as
+            `wandb.log` can be.
         optimizer: Any of optax's, in place of `train.optimizer`. A function of the learning rate, such as `optax.lion`,
             follows the config's schedule; a ready one keeps its own. Pass the same one to resume.
         dry_run: Train and write nothing, and return the plan.
@@ -78,6 +84,7 @@ def train(
         settings, given = read_run_config(config, overrides), given_keys(config, overrides)
     folder = RunFolder(out)
     _check_options(dry_run, chip, chips)
+    check_callbacks(callbacks)
     _get_ready(folder.resumed(settings, given, devices=1), coordinator, hosts, host)
     # All hosts call from the same lines. A program records them, and on CPUs, hosts whose programs differ hang.
     settings, corpus = with_corpus(folder.resumed(settings, given, chips or jax.device_count()), folder)
@@ -86,6 +93,7 @@ def train(
         name = name_for(optimizer, Model.abstract(settings))
         settings = settings.replace(train=settings.train.replace(optimizer=name))
     if dry_run:
+        probe_versions(settings)  # refuses an unknown name
         model, machine = Model.abstract(settings), Machine.of(chip, chips)
         plan = make_plan(settings, model, corpus, earlier_run(settings), exact=False)
         return {"machine": machine.label} | forecast(settings, given, model, plan, machine)
@@ -96,7 +104,7 @@ def train(
     if tune and (checked := check_kernels(trainer.work_left)):
         trainer.choose_backends(checked)
     try:
-        return trainer.run(caption=name_of(config) or settings.architecture)
+        return trainer.run(*callbacks, caption=name_of(config) or settings.architecture)
     except Diverged as error:
         more = f", with another --out, and to go on from its last checkpoint, train.continue_from={out}"
         raise Diverged(f"{error}{more * folder.has_saved}") from None
@@ -108,6 +116,7 @@ def ablate(
     out: str | os.PathLike[str] | None = None,
     overrides: Overrides = None,
     *,
+    callbacks: Sequence[Callback] = (),
     only: str | Sequence[str] | None = None,
     dry_run: bool = False,
     chip: str | None = None,
@@ -126,6 +135,7 @@ def ablate(
         config: An ablation's name, the path of a YAML file, or a dict of what such a file holds.
         out: The folder for the runs, `results.json` and `report.html`. By default `runs/NAME`, after the config.
         overrides: Laid over the config, as in `{"arms": ["full", "window"], "arms.window.model.window": 8}`.
+        callbacks: As in `train`. The dict also has the name of the run's folder as `run`, and its `arm`.
         only: Train these arms alone, as they would be in the whole ablation. `report` joins such parts.
         dry_run: Train and write nothing, and return the plan.
         chip: For a dry run, the chip to plan for, as `cost` takes it. By default this machine's.
@@ -145,13 +155,14 @@ def ablate(
     path = Path(out or Path("runs", name_of(config) or "ablation")).expanduser()
     settings = read_ablation(config, overrides, protocol_in(path))
     _check_options(dry_run, chip, chips)
+    check_callbacks(callbacks)
     _get_ready(settings.run_configs[0], coordinator, hosts, host)
     ablation = Ablation(settings, path, only)
     for warning in ablation.warnings:
         log.warning(warning)
     if dry_run:
         return ablation.preview(Machine.of(chip, chips))
-    return ablation.run(check_kernels if tune else None)
+    return ablation.run(check_kernels if tune else None, callbacks)
 
 
 def _check_options(dry_run: bool, chip: str | None, chips: int | None) -> None:

@@ -10,8 +10,8 @@ from jaxattn.ablation import grid
 from jaxattn.ablation.config import AblationConfig, Arm, Comparison
 from jaxattn.ablation.folder import Identity, folder_name, identity
 from jaxattn.ablation.matching import Target
-from jaxattn.ablation.revisions import code_versions
 from jaxattn.config.mixers import span_of
+from jaxattn.config.revisions import code_versions
 from jaxattn.config.run import RunConfig
 from jaxattn.data.context import share_with_context
 from jaxattn.data.corpus import Corpus, load_corpus

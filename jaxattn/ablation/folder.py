@@ -12,13 +12,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from jaxattn.ablation.recipe import PROTOCOL
-from jaxattn.ablation.revisions import stored_sources
 from jaxattn.checkpoints.run_folder import RunFolder, is_free_to_change
+from jaxattn.config.revisions import stored_sources
 from jaxattn.config.run import RunConfig
 from jaxattn.data.corpus import Corpus
 from jaxattn.errors import InputError, RunError
 from jaxattn.runtime.files import atomic_write, read_json, write_json
 from jaxattn.training.metrics import metrics_until
+from jaxattn.training.scores import why_unfinished
 
 log = logging.getLogger(__name__)
 
@@ -203,7 +204,7 @@ def outcome_in(path: Path, config: RunConfig | None = None, corpus: Corpus | Non
     """A finished run's result, or its `error` if it diverged. With a config, only if it was scored as that asks."""
     run = RunFolder(path)
     if run.exists and (result := run.result()):
-        if config and corpus and run.why_unfinished(config, corpus):
+        if config and corpus and why_unfinished(run, config, corpus):
             return None
         return {"validation_loss": metrics_until(path, result["steps"])[-1]["validation_loss"]} | result
     return read_json(path / DIVERGED) if (path / DIVERGED).exists() else None

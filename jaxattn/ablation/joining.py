@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _MOST_GAP = 0.02  # between the parameters in two arms' blocks
 _OF_A_RUN = ("train.seed", "train.learning_rate", "train.evaluations")
-_NOT_OF_THE_SCORE = ("train.needle", "train.first_token")
+_NOT_OF_THE_SCORE = ("train.needle", "train.first_token", "train.probes")
 
 
 class _Found(NamedTuple):

@@ -19,6 +19,7 @@ from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import OF_MEMORY
 from jaxattn.model.cost import block_parameters, cost
 from jaxattn.model.decoder import Model
+from jaxattn.runtime.units import listed
 from jaxattn.training.metrics import read_metrics
 
 Results = dict[str, Any]
@@ -86,6 +87,8 @@ def _stored(path: Path, arm: ArmInfo) -> Entry:
         if "validation_loss" in line
     ]
     facts = {key: record[key] for key in ("devices", "backends", "versions")}
+    if record.get("probes"):
+        facts["probe_versions"] = record["probes"]
     # The stored paths are absolute, and results get shared.
     config, typed = folder.config(), arm.config
     stages = [own.replace(data=other.data) for own, other in zip(config.stages, typed.stages, strict=True)]
@@ -106,6 +109,13 @@ def _comparison(arms: list[ArmInfo], runs: list[Entry], attempts: list[Entry]) -
         | {"differences": apart[standing.name]}
         for standing in rank(scores, higher_is_better=metric == "accuracy")
     ]
+    notes = [note for arm in arms for note in arm.notes + _other_settings(arm, finals[arm.name])]
+    changed_probes = _probes_of_several_versions([run for own in finals.values() for run in own])
+    if changed_probes:
+        notes.append(f"No probe is shown, since the code of {listed(changed_probes)} differs between the runs.")
+    elif any("probes" in run for run in runs):
+        for entry in ranking:
+            entry["probes"] = _probe_means(finals[str(entry["name"])])
     return {
         "setting": first.setting,
         "is_recall": first.is_recall,
@@ -124,9 +134,7 @@ def _comparison(arms: list[ArmInfo], runs: list[Entry], attempts: list[Entry]) -
         "ranking": ranking,
         "unranked": [{"name": name, "reason": reason} for name, reason in unranked.items()],
         "unscored_share": first.unscored_share,
-        "notes": list(
-            dict.fromkeys(note for arm in arms for note in arm.notes + _other_settings(arm, finals[arm.name]))
-        ),
+        "notes": list(dict.fromkeys(notes)),
     }
 
 
@@ -158,6 +166,25 @@ def _details(arm: ArmInfo, finals: list[Entry], attempts: list[Entry]) -> Entry:
         error = 2 * float(np.mean([run["far_context_gain_error"] for run in finals]))
         details |= {"far_context_gain": float(np.mean(gains)), "far_context_interval": max(interval(gains) or 0, error)}
     return details
+
+
+def _probe_means(finals: list[Entry]) -> dict[str, float]:
+    """Returns the mean over the seeds of each probe's number that all of them have."""
+    means = {}
+    for name in finals[0].get("probes", {}):
+        values = [run.get("probes", {}).get(name) for run in finals]
+        if None not in values:
+            means[name] = float(np.mean(values))
+    return means
+
+
+def _probes_of_several_versions(runs: list[Entry]) -> list[str]:
+    """Lists the probes whose code was not the same for all the runs, as can happen when folders are joined."""
+    versions: dict[str, set[str]] = {}
+    for run in runs:
+        for name, version in run.get("probe_versions", {}).items():
+            versions.setdefault(name, set()).add(version)
+    return [name for name in versions if len(versions[name]) > 1]
 
 
 def _passes(arm: ArmInfo, run: Entry) -> float | None:
@@ -197,6 +224,7 @@ def as_csv(results: Results) -> str:
     for run in results["runs"] + results["failed"]:
         setting = results["comparisons"][run["comparison"]]["setting"]
         cells = {"name": run["name"]} | dict(presets.dotted(setting)) | run
+        cells |= {f"probes.{name}": value for name, value in run.get("probes", {}).items()}
         rows.append({key: _as_text(value) for key, value in cells.items() if not isinstance(value, dict | list)})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")

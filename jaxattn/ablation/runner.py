@@ -25,7 +25,10 @@ from jaxattn.ops.record import Verdicts
 from jaxattn.runtime import hosts
 from jaxattn.training import memory
 from jaxattn.training.forecast import Machine, Work, seconds_left
-from jaxattn.training.trainer import Diverged, Trainer
+from jaxattn.training.loop import Diverged
+from jaxattn.training.metrics import Callback, Line
+from jaxattn.training.scores import probe_versions
+from jaxattn.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ class Ablation:
         ]
         if not self.arms:
             raise InputError(f"no arm can be ranked; for {self.unranked[0]['name']}, {self.unranked[0]['reason']}")
+        for arm in self.arms:
+            probe_versions(arm.config)  # refuses an unknown name
         self._own = self.arms if only is None else _chosen(self.arms, grid.as_list(only))
         self.folder = AblationFolder(out, {run.folder: run.identity for arm in self.arms for run in arm.possible_runs})
         self._infos = {arm: ArmInfo.of(arm, config) for arms in self.comparisons for arm in arms}
@@ -60,7 +65,9 @@ class Ablation:
         runs = preview(self._own, self.folder, self._given, machine)
         return {"machine": machine.label, "runs": runs, "unranked": self.unranked, "warnings": self.warnings}
 
-    def run(self, check_kernels: Callable[[Callable[[], Work]], Verdicts] | None = None) -> results.Results:
+    def run(
+        self, check_kernels: Callable[[Callable[[], Work]], Verdicts] | None = None, callbacks: Sequence[Callback] = ()
+    ) -> results.Results:
         """Shares the runs with any other process that has the same config and folder, and waits for theirs.
 
         Of many hosts, the first alone looks at the folder, and tells the others which run is next. The kernels
@@ -75,7 +82,7 @@ class Ablation:
             self._checked = check_kernels(self._work_left)
         last_reported = None
         while pending := hosts.run_on_process_zero(self._pending):
-            if not any(self._train_if_free(runs[name]) for name in pending):
+            if not any(self._train_if_free(runs[name], callbacks) for name in pending):
                 if pending != last_reported:
                     log.info("Waiting for other processes to finish %s", ", ".join(pending))
                     last_reported = pending
@@ -135,11 +142,11 @@ class Ablation:
         error = self._unfit.get(run.arm)
         return self.folder.outcome(run.folder, run.config, run.arm.corpus) or ({"error": error} if error else None)
 
-    def _train_if_free(self, run: Run) -> bool:
+    def _train_if_free(self, run: Run, callbacks: Sequence[Callback]) -> bool:
         with contextlib.ExitStack() as stack:
             is_free = hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claim(run.folder)))
             if is_free and hosts.run_on_process_zero(lambda: self._outcome(run) is None):
-                self._train(run)
+                self._train(run, callbacks)
                 hosts.run_on_process_zero(lambda: self._tell_of(run))
             return is_free
 
@@ -151,13 +158,17 @@ class Ablation:
         done = sum(self._outcome(other) is not None for other in self._runs() if other.arm in self._own)
         return f"[{done + 1}/{total}] {run.folder}"
 
-    def _train(self, run: Run) -> None:
+    def _train(self, run: Run, callbacks: Sequence[Callback]) -> None:
+        def on_line(line: Line) -> None:
+            for callback in callbacks:
+                callback({"run": run.folder, "arm": run.arm.name} | line)
+
         hosts.run_on_process_zero(lambda: self.folder.check_unchanged(run.folder))
         try:
             trainer = Trainer(self._fitted(run), run.arm.corpus, self.folder.path / run.folder)
             if self._checked:
                 trainer.choose_backends(self._checked)
-            trainer.run(caption=hosts.run_on_process_zero(lambda: self._start(run)))
+            trainer.run(on_line, caption=hosts.run_on_process_zero(lambda: self._start(run)))
         except Diverged as error:
             hosts.run_on_process_zero(
                 functools.partial(self.folder.record_divergence, run.folder, f"diverged: {error}")

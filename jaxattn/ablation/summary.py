@@ -64,8 +64,14 @@ def ranking(comparison: Entry) -> Table:
             "read/token": binary_bytes(arm["decode_bytes_per_token"]),
         }
 
-    rows = [{key: text for key, text in cells(arm).items() if text is not False} for arm in arms]
-    return list(rows[0]) if rows else [], [list(row.values()) for row in rows]
+    shown_cells = [{key: text for key, text in cells(arm).items() if text is not False} for arm in arms]
+    header = list(shown_cells[0]) if arms else []
+    rows = [list(row.values()) for row in shown_cells]
+    for name in dict.fromkeys(name for arm in arms for name in arm.get("probes", {})):
+        header.append(name)
+        for arm, row in zip(arms, rows, strict=True):
+            row.append(f"{arm['probes'][name]:z.4g}" if name in arm["probes"] else "-")
+    return header, rows
 
 
 def plan(runs: list[Entry]) -> tuple[Table, str]:

@@ -31,7 +31,7 @@ FORMAT_VERSION = 2
 ORIGIN, PUBLISHED_TOKENIZER = "origin", "tokenizer.json"
 _FILES = ("run.json", "config.yaml", "tokenizer.json", "metrics.jsonl", "tensorboard", "result.json", "checkpoints")
 _REDEFINED = "nemotron-h", "olmo3", "streaming"  # a run goes on with these presets as they were when it began
-OF_SCORING = ("eval_tokens", "needle", "first_token", "far_context", "test_length")
+OF_SCORING = ("eval_tokens", "needle", "first_token", "far_context", "probes", "test_length")
 _KEPT = ("checkpoint_every", "keep_checkpoints", *OF_MEMORY, *OF_SCORING)
 
 # Keys that leave what is learned as it is. The data's keys are among them because its digests are compared instead.
@@ -160,17 +160,6 @@ class RunFolder:
             sound = next((each for each in reversed(steps) if not checkpoints.problem(each, "weights")), None)
             other = f"step {sound} is sound, and --step {sound} loads it" if sound else "no other step is sound"
             raise Damaged(f"{error}; {other}. Training again redoes the lost steps") from None
-
-    def why_unfinished(self, config: RunConfig, corpus: Corpus) -> str | None:
-        """What a run that has a result must do again. Checkpoints that were all deleted are not missed."""
-        record, checkpoints = self.record(), self.checkpoints()
-        has_any = checkpoints.folder.exists() and any(checkpoints.folder.iterdir())
-        if has_any and (problem := checkpoints.problem(record["plan"]["steps"])):
-            return problem
-        stored = self.config().train
-        if changed := [f"train.{key}" for key in OF_SCORING if getattr(stored, key) != getattr(config.train, key)]:
-            return f"{' and '.join(changed)} changed, so it is scored again"
-        return None if record.get("scoring", "") == corpus.scoring else "other held-out tokens are scored now"
 
     def resumed(self, config: RunConfig, given: set[str], devices: int) -> RunConfig:
         """With the stored value of each key that may change between starts, unless the user has `given` it."""

@@ -81,4 +81,7 @@ def show_numbers(values: dict[str, Any]) -> None:
     numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
     for source, scores in values.get("sources", {}).items():
         numbers |= {f"{name} of {source}": value for name, value in scores.items()}
-    terminal.show_table(None, [[name, text(name, value)] for name, value in numbers.items()])
+    rows = [[name, text(name, value)] for name, value in numbers.items()]
+    for name, value in values.get("probes", {}).items():
+        rows.append([name, "not finite" if value is None else f"{value:.5g}"])
+    terminal.show_table(None, rows)

@@ -58,6 +58,10 @@ def evaluate(
     ] = False,
     far_context: Annotated[int | None, _count("Measure the gain from what lies beyond the last N tokens.")] = None,
     attention_map: Annotated[int | None, _count("Draw layer N's attention on the text's start, and its mask.")] = None,
+    probe: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run this probe, which may be a plugin's. It can be repeated."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where figures go.", show_default=str(_FIGURES))
     ] = None,
@@ -70,6 +74,7 @@ def evaluate(
     from jaxattn.evaluation import figures, plots, side_by_side
 
     options = {key: value for key, value in locals().items() if key in _PASSED_ON}
+    options["probes"] = probe or []
     names, options["overrides"] = names_and_overrides(words)
     if length is not None and not re.fullmatch(r"-?\d+(,\d+)*", length):
         raise InputError(f"--length can't be {length!r}; give one number, or several as in 256,1024")
@@ -88,7 +93,11 @@ def _show_side_by_side(results: list[dict[str, Any]]) -> None:
     rows = [
         [format(result[key], form) if key in result else "-" for key, form in columns.items()] for result in results
     ]
-    terminal.show_table(list(columns), rows)
+    probed = list(dict.fromkeys(name for result in results for name in result.get("probes", {})))
+    for result, row in zip(results, rows, strict=True):
+        numbers = [result["probes"].get(name) for name in probed]
+        row += ["-" if number is None else f"{number:z.4g}" for number in numbers]
+    terminal.show_table([*columns, *probed], rows)
     for window in {result["far_context"] for result in results if "far_context" in result}:
         print(f"\nThe gain is the nats that a token loses when the model reads only the last {window} tokens.")
     for result in results:

@@ -32,5 +32,7 @@ def _import_all(plugins: list[str] | None) -> None:
 
 Plugins = Annotated[
     list[str] | None,
-    typer.Option(metavar="MODULE", callback=_import_all, help="A module or .py file with mixers of your own."),
+    typer.Option(
+        metavar="MODULE", callback=_import_all, help="A module or .py file with mixers, tasks or probes of your own."
+    ),
 ]

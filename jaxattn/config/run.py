@@ -78,7 +78,16 @@ class TrainConfig(StepConfig):
     needle: bool = False  # what the result holds beside the test text's scores
     first_token: bool = False
     far_context: PositiveInt | None = None  # the gain from what lies beyond this many tokens
+    probes: list[str] = Field([])  # these also run at each evaluation
     test_length: PositiveInt | None = None  # by default `length`
+
+    @field_validator("probes", mode="before")
+    @classmethod
+    def _as_a_list(cls, probes: Any) -> Any:
+        """Takes names with commas between them too, as `arms` does."""
+        if probes in (None, "none"):
+            return []
+        return [name.strip() for name in probes.split(",")] if isinstance(probes, str) else probes
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field, PositiveInt
@@ -19,11 +20,12 @@ from jaxattn.data.sources import find_parts
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.errors import InputError
 from jaxattn.evaluation.attention_map import attention_map as map_of
-from jaxattn.evaluation.far_context import far_context_gain
-from jaxattn.evaluation.first_token import first_token_probes
 from jaxattn.evaluation.masks import with_mask
-from jaxattn.evaluation.needle import needle_grid
 from jaxattn.evaluation.positions import spans
+from jaxattn.evaluation.probes import HeldOut, probe_named, run_probes
+from jaxattn.evaluation.probes.far_context import far_context_gain
+from jaxattn.evaluation.probes.first_token import first_token_probes
+from jaxattn.evaluation.probes.needle import needle_grid
 from jaxattn.evaluation.score import MetricSums, Scorer
 from jaxattn.evaluation.share import attention_share
 from jaxattn.evaluation.subset import EvalSubset
@@ -68,6 +70,7 @@ def evaluate(
     share: bool = False,
     far_context: int | None = None,
     attention_map: int | None = None,
+    probes: str | Sequence[str] = (),
     batch: int | None = None,
     step: int | None = None,
     overrides: Overrides = None,
@@ -89,6 +92,7 @@ def evaluate(
         share: Add `attention_share`: how much of the unmasked attention the window or the indexer keeps.
         far_context: Add `far_context_gain`: the nats that a token gains from what lies beyond the last so many.
         attention_map: Add `attention_map`: this layer's weights and mask, on up to 512 tokens from the start.
+        probes: Add `probes`: the numbers of the `Probe` classes with these names.
         batch: Sequences at once. It changes only speed and memory.
         step: An earlier checkpoint of a run folder.
         overrides: How to read the text, or where a run's data is now, as in `{"data.text_field": "body"}`; and
@@ -101,6 +105,9 @@ def evaluate(
         InputError: The model, the text or an option is wrong.
     """
     asked = _Counts.parse({name: value for name, value in locals().items() if name in _Counts.model_fields})
+    probes = [probes] if isinstance(probes, str) else probes
+    for name in probes:
+        probe_named(name)
     if isinstance(model, LoadedModel) and step is not None:
         raise InputError("the model is already loaded; give the step to load, or give a folder here")
     source, devices = model.source if isinstance(model, LoadedModel) else find_source(model, step), Devices()
@@ -120,33 +127,38 @@ def evaluate(
     loaded = model if isinstance(model, LoadedModel) else source.load()  # last, since it can take minutes
     masked = Model.abstract(config).with_weights(loaded.weights())
 
-    probes, scorer = dict[str, Any](), Scorer(masked, devices, batch, packed=text.packed)
+    extras, scorer = dict[str, Any](), Scorer(masked, devices, batch, packed=text.packed)
     packing = scorer if text.packed else Scorer(masked, devices, batch, packed=True)
     if needle:  # first, since it refuses sequences that are too short
-        probes["needle"] = needle_grid(packing, masked.weights(), text, tokenizer)
-        if not probes["needle"]:
+        extras["needle"] = needle_grid(packing, masked.weights(), text, tokenizer)
+        if not extras["needle"]:
             raise InputError(f"a needle and its question don't fit in {text.length} tokens; raise --length")
     if asked.far_context:
-        probes |= (gain := far_context_gain(packing, masked.weights(), subset, asked.far_context))
+        extras |= (gain := far_context_gain(packing, masked.weights(), subset, asked.far_context))
         if not gain:
             log.warning("no scored token has twice %d tokens of context, so no gain is measured", asked.far_context)
     if first_token:
-        probes |= first_token_probes(masked, subset, batch, devices)
+        extras |= first_token_probes(masked, subset, batch, devices)
     if share:
         real = Model.abstract(stretched.with_mixers(kinds.unindexed)).with_weights(loaded.weights())
         shares = attention_share(masked, real, subset, batch)
         if not (known := [each for each in shares if each is not None]):
             raise InputError("--share needs a layer with softmax attention of a built-in kind")
-        probes |= {"attention_share": sum(known) / len(known), "attention_share_by_layer": shares}
+        extras |= {"attention_share": sum(known) / len(known), "attention_share_by_layer": shares}
 
     if attention_map is not None:
-        probes["attention_map"] = map_of(masked, subset, attention_map)
+        extras["attention_map"] = map_of(masked, subset, attention_map)
+
+    if probes:
+        placed = masked.with_weights(packing.placed(masked.weights()))
+        far = asked.far_context or train.far_context
+        extras["probes"] = run_probes(probes, HeldOut(placed, subset, tokenizer, packing, devices, far))
 
     for name, own in apart.items():
         part = dataclasses.replace(subset, sequences=Sequences(own, *settings))
         scores = _scores(scorer.metric_sums(masked.weights(), part), part, loaded.source)
-        probes.setdefault("sources", {})[name] = {key: scores[key] for key in scores if key in _OF_A_SOURCE}
-    return _scores(scorer.metric_sums(masked.weights(), subset), subset, loaded.source) | probes
+        extras.setdefault("sources", {})[name] = {key: scores[key] for key in scores if key in _OF_A_SOURCE}
+    return _scores(scorer.metric_sums(masked.weights(), subset), subset, loaded.source) | extras
 
 
 def _scores(sums: MetricSums, subset: EvalSubset, source: Source) -> dict[str, Any]:

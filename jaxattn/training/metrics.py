@@ -6,25 +6,32 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
+import tensorboardX.writer
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from jaxattn.errors import RunError
+from jaxattn.errors import InputError, RunError
 from jaxattn.runtime.files import AnyPath, atomic_write
 
 Line = dict[str, Any]
+# It is given each new line of the log, as `wandb.log` and `print` can be.
+type Callback = Callable[[Line], object]
 
 # What a line sums over the run so far.
 NOTHING_SPENT: Line = {"step": 0, "tokens": 0, "flops": 0.0, "seconds": 0.0}
 _SECONDS_BETWEEN_COPIES = 10
 
 
-class MetricsLog:
+def check_callbacks(callbacks: Sequence[Callback]) -> None:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions that take a dict, as in callbacks=[print]")
+
+
+class MetricsLog(contextlib.AbstractContextManager):
     """A bucket's objects can't be appended to, so its log is written on the local disk and copied at each `sync`."""
 
     def __init__(self, folder: AnyPath, earlier: list[Line]) -> None:
@@ -38,9 +45,14 @@ class MetricsLog:
         self._file = self._stack.enter_context((self._local / "metrics.jsonl").open("ab"))
         for parent in (folder, self._local):
             (parent / "tensorboard").mkdir(exist_ok=True)
-        # Not SummaryWriter: its thread dies on a full disk, and the next write then waits for ever.
-        self._events = EventsWriter(str(self._local.resolve() / "tensorboard" / "events"), f".{time.time_ns()}")
-        self._stack.callback(self._events.close)
+        # W&B's `sync_tensorboard` replaces this class in its module, so it is looked up only now.
+        # Its queue has no limit: its thread dies on a full disk, and a write to a full queue would wait for ever.
+        event_file = tensorboardX.writer.EventFileWriter(
+            str(self._local.resolve() / "tensorboard"), max_queue_size=0, filename_suffix=f".{time.time_ns()}"
+        )
+        self._stack.callback(event_file.close)
+        # Events bypass that queue, so that all are on the disk before a checkpoint, and a failed write raises here.
+        self._events = event_file._ev_writer
         # This tells TensorBoard to forget the steps that are done again.
         self._add_event(len(earlier) + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -65,7 +77,7 @@ class MetricsLog:
             (self._folder / path.relative_to(self._local)).write_bytes(path.read_bytes())
         self._copied = time.monotonic()
 
-    def close(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
     def _add_event(self, step: int, **content: Any) -> None:

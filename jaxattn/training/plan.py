@@ -6,14 +6,14 @@ the run that this one continues. The plan says for every step which model, phase
 
 import dataclasses
 import functools
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-import optax
 from jaxtyping import Float, Int
 
 from jaxattn.config.run import RunConfig, TrainConfig
@@ -32,6 +32,8 @@ _TOLERANCE = 0.004
 _MOST_COUNTED = 1 << 15  # sequences, in a plan that need not be exact
 
 Prices = dict[Phase, Float[np.ndarray, " length"]]  # of a token, by its position
+
+_RATES_AT_ONCE = 1024
 
 
 class ResumePoint(NamedTuple):
@@ -130,19 +132,45 @@ class Plan:
     def stage(self, step: int) -> Stage:
         return self.stages[self.number(step)]
 
-    def learning_rate(self, step: int) -> float:
-        """One schedule spans the stages, and each takes its share of it however many steps it has.
+    def validates_after(self, steps_done: int) -> bool:
+        return steps_done in self.evaluated_steps or self._ends_a_stage(steps_done)
 
-        The value is an argument of the step, so that one compiled step serves every schedule.
-        """
-        stage, first = self.stage(step), self.stages[0].begin
-        before = sum(each.share for each in self.stages[: self.number(step)])
-        pace = stage.share * (self.steps - first) / (stage.end - stage.begin)
-        return float(self._schedule(first + before * (self.steps - first) + pace * (step - stage.begin)))
+    def saves_after(self, steps_done: int) -> bool:
+        return steps_done % self.config.checkpoint_every == 0 or self._ends_a_stage(steps_done)
+
+    def _ends_a_stage(self, steps_done: int) -> bool:
+        return any(stage.end == steps_done for stage in self.stages)
 
     @functools.cached_property
-    def _schedule(self) -> optax.Schedule:
-        return jax.jit(schedule_for(self.config, self.steps))
+    def evaluated_steps(self) -> set[int]:
+        """Returns the evenly spaced steps of `train.evaluations`."""
+        count = self.config.evaluations
+        return {math.ceil(self.steps * part / count) for part in range(1, count + 1)}
+
+    def learning_rate(self, step: int) -> float:
+        """Returns an argument of the step, so that one compiled step serves every schedule."""
+        block, index = divmod(step, _RATES_AT_ONCE)
+        return float(self._learning_rates(block)[index])
+
+    @functools.cached_property
+    def _learning_rates(self) -> Callable[[int], Float[np.ndarray, " steps"]]:
+        """Returns what computes a block of rates. Reading one at each step would wait for the step that is running."""
+        schedule = jax.jit(functools.partial(jax.lax.map, schedule_for(self.config, self.steps)))
+
+        @functools.lru_cache(maxsize=2)
+        def of_block(block: int) -> Float[np.ndarray, " steps"]:
+            steps = range(block * _RATES_AT_ONCE, (block + 1) * _RATES_AT_ONCE)
+            return np.asarray(schedule(np.array([self._place_in_schedule(step) for step in steps])))
+
+        return of_block
+
+    def _place_in_schedule(self, step: int) -> float:
+        """Spreads one schedule over the stages, so that each takes its share of it however many steps it has."""
+        stage = self.stage(step)
+        first = self.stages[0].begin
+        share_before = sum(earlier.share for earlier in self.stages[: self.number(step)])
+        pace = stage.share * (self.steps - first) / (stage.end - stage.begin)
+        return first + share_before * (self.steps - first) + pace * (step - stage.begin)
 
     @property
     def passes_by_source(self) -> dict[str, float]:

@@ -1,44 +1,98 @@
-"""What a run measures on its held-out text. The config is that of one stage."""
+"""What a run measures on its held-out text."""
 
+import dataclasses
 from typing import Any
 
+from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder
+from jaxattn.config.revisions import code_version
 from jaxattn.config.run import RunConfig
 from jaxattn.data.corpus import Corpus
-from jaxattn.evaluation.far_context import far_context_gain
-from jaxattn.evaluation.first_token import first_token_probes
-from jaxattn.evaluation.needle import needle_grid
 from jaxattn.evaluation.positions import spans
+from jaxattn.evaluation.probes import HeldOut, probe_named, run_probes
+from jaxattn.evaluation.probes.far_context import far_context_gain
+from jaxattn.evaluation.probes.first_token import first_token_probes
+from jaxattn.evaluation.probes.needle import needle_grid
 from jaxattn.evaluation.score import MetricSums
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.decoder import Weights
 from jaxattn.training.step import TrainStep
 
 
-def validation_scores(config: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> dict[str, float]:
-    sums = train_step.scorer.metric_sums(weights, _subset("validation", config, corpus))
+def validation_scores(stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> dict[str, float]:
+    sums = train_step.scorer.metric_sums(weights, _subset("validation", stage, corpus))
     return {f"validation_{name}": value for name, value in _metrics(sums, corpus).items()}
 
 
-def scores(config: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> dict[str, Any]:
-    """Those of a finished run."""
-    subset, train = _subset("test", config, corpus), config.train
+def probe_scores(
+    split: str, stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights
+) -> dict[str, float | None]:
+    """Returns the numbers of the probes that `train.probes` names."""
+    if not stage.train.probes:
+        return {}
+    return run_probes(stage.train.probes, _held_out(split, stage, corpus, train_step, weights))
+
+
+def try_probes(stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> None:
+    """Runs the probes on a little text, so that a mistake in one shows before any step is trained."""
+    if stage.train.probes:
+        held_out = _held_out("validation", stage, corpus, train_step, weights)
+        one_sequence = dataclasses.replace(held_out.subset, most_tokens=1)
+        run_probes(stage.train.probes, dataclasses.replace(held_out, subset=one_sequence))
+
+
+def final_scores(stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> dict[str, Any]:
+    """Returns the scores of a finished run, whose last stage is given."""
+    train = stage.train
+    subset = _subset("test", stage, corpus)
     sums = train_step.scorer.metric_sums(weights, subset)
-    found: dict[str, Any] = _metrics(sums, corpus) | validation_scores(config, corpus, train_step, weights)
-    if share := corpus.test.unscored_share:
-        found["unscored_share"] = share
+    scores: dict[str, Any] = _metrics(sums, corpus) | validation_scores(stage, corpus, train_step, weights)
+    if corpus.test.unscored_share:
+        scores["unscored_share"] = corpus.test.unscored_share
     for name, text in corpus.scored_apart.items():
-        own = train_step.scorer.metric_sums(weights, _subset("test", config, corpus._replace(test=text.test)))
-        found.setdefault("sources", {})[name] = _metrics(own, corpus)
-    found["loss_by_position"] = [{key: span[key] for key in ("first", "last", "loss")} for span in spans(sums)]
+        source_sums = train_step.scorer.metric_sums(weights, _subset("test", stage, corpus._replace(test=text.test)))
+        scores.setdefault("sources", {})[name] = _metrics(source_sums, corpus)
+    scores["loss_by_position"] = [{key: span[key] for key in ("first", "last", "loss")} for span in spans(sums)]
     if train.needle and not corpus.test.examples:
-        found["needle"] = needle_grid(train_step.packing_scorer, weights, subset.sequences, corpus.tokenizer)
+        scores["needle"] = needle_grid(train_step.packing_scorer, weights, subset.sequences, corpus.tokenizer)
     if train.far_context and not corpus.test.examples:
-        found |= far_context_gain(train_step.packing_scorer, weights, subset, train.far_context)
+        scores |= far_context_gain(train_step.packing_scorer, weights, subset, train.far_context)
     if train.first_token:
-        found |= first_token_probes(
-            train_step.model.with_weights(weights), subset, train.micro_batch, train_step.devices
-        )
-    return found
+        model = train_step.model.with_weights(weights)
+        scores |= first_token_probes(model, subset, train.micro_batch, train_step.devices)
+    if train.probes:
+        scores["probes"] = probe_scores("test", stage, corpus, train_step, weights)
+    return scores
+
+
+def probe_versions(config: RunConfig) -> dict[str, str]:
+    """Returns the version of each probe's code. A name that no probe has is refused."""
+    return {name: code_version(probe_named(name)) for name in config.train.probes}
+
+
+def why_unfinished(folder: RunFolder, config: RunConfig, corpus: Corpus) -> str | None:
+    """Says what a run that has a result must do again. Checkpoints that were all deleted are not missed."""
+    record = folder.record()
+    checkpoints = folder.checkpoints()
+    if checkpoints.folder.exists() and any(checkpoints.folder.iterdir()):
+        problem = checkpoints.problem(record["plan"]["steps"])
+        if problem:
+            return problem
+    stored = folder.config().train
+    changed = [f"train.{key}" for key in OF_SCORING if getattr(stored, key) != getattr(config.train, key)]
+    if changed:
+        return f"{' and '.join(changed)} changed, so it is scored again"
+    if record.get("probes", {}) != probe_versions(config):
+        return "a probe's code changed, so it is scored again"
+    if record.get("scoring", "") != corpus.scoring:
+        return "other held-out tokens are scored now"
+    return None
+
+
+def _held_out(split: str, stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> HeldOut:
+    scorer = train_step.packing_scorer
+    model = train_step.model.with_weights(scorer.placed(weights))
+    subset = _subset(split, stage, corpus)
+    return HeldOut(model, subset, corpus.tokenizer, scorer, train_step.devices, stage.train.far_context)
 
 
 def _subset(split: str, config: RunConfig, corpus: Corpus) -> EvalSubset:

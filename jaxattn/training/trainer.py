@@ -2,16 +2,12 @@
 
 import contextlib
 import logging
-import math
 import os
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxattn.checkpoints.arrays import CheckpointWriter, Damaged
 from jaxattn.checkpoints.loading import find_source
@@ -19,32 +15,28 @@ from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import without_stage
 from jaxattn.data.corpus import Corpus
-from jaxattn.errors import InputError, RunError
+from jaxattn.errors import InputError
 from jaxattn.layers.mixer import Phase
-from jaxattn.model.batch import Batch
 from jaxattn.model.cost import parameters
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import Devices
 from jaxattn.ops import record
-from jaxattn.runtime import hosts, signals
+from jaxattn.runtime import hosts
 from jaxattn.runtime.compilation_cache import kept_on_disk
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
 from jaxattn.training.forecast import Work, seconds_left
-from jaxattn.training.metrics import NOTHING_SPENT, Line, MetricsLog, metrics_until
+from jaxattn.training.loop import Loop
+from jaxattn.training.metrics import NOTHING_SPENT, Callback, Line, MetricsLog, metrics_until
 from jaxattn.training.plan import Plan, ResumePoint, Stage, make_plan, stored_plan
-from jaxattn.training.scores import scores, validation_scores
-from jaxattn.training.step import State, TrainStep, shared_train_step
+from jaxattn.training.scores import final_scores, probe_versions, try_probes, why_unfinished
+from jaxattn.training.step import State, shared_train_step
 
 log = logging.getLogger(__name__)
 
-# A budget of seconds is turned into steps by timing each phase for this share of it, within these counts of steps.
-_TIMED_SHARE, _FEWEST_TIMED, _MOST_TIMED = 0.03, 3, 100
-
-
-class Diverged(RunError):
-    pass
+# A budget of seconds is turned into steps by timing each phase for this share of it.
+_TIMED_SHARE = 0.03
 
 
 def earlier_run(config: RunConfig) -> ResumePoint:
@@ -71,6 +63,7 @@ class Trainer:
         meshes = [(devices or Devices()).with_sequence_shards(each.train.sequence_shards) for each in stages]
         self.folder.check_resumable(config, corpus)
         self._is_resumed = self.folder.holds(config, corpus)
+        self._probe_versions = probe_versions(config)
         preflight.check_hardware(config)
         for stage, mesh in zip(stages, meshes, strict=True):
             memory.check_estimate(stage, mesh)
@@ -111,22 +104,23 @@ class Trainer:
         return stored_plan(self.config, self.model, self.corpus, self.folder.plan())
 
     def run(
-        self,
-        on_step: Callable[[Line], None] = lambda line: None,
-        initial: Callable[[], Weights] | None = None,
-        caption: str | None = None,
+        self, *callbacks: Callback, initial: Callable[[], Weights] | None = None, caption: str | None = None
     ) -> dict[str, Any]:
-        """Returns what `result.json` holds. A finished run is not done again. `initial` gives the first weights."""
-        if result := hosts.run_on_process_zero(self.folder.result):
-            if not (reason := self.folder.why_unfinished(self.config, self.corpus)):
+        """Returns what `result.json` holds. A finished run is not done again.
+
+        Args:
+            callbacks: On the first host, each is called with every new line of the log.
+            initial: Gives the first weights.
+            caption: What the progress bar calls the run.
+        """
+        earlier_result = hosts.run_on_process_zero(self.folder.result)
+        if earlier_result:
+            reason = why_unfinished(self.folder, self.config, self.corpus)
+            if not reason:
                 log.info("%s has already finished", self.folder.path)
-                return result
+                return earlier_result
             log.info("%s had finished, but %s", self.folder.path, reason)
-        for note in self.corpus.notes:
-            log.info("%s", note)
-        log.info("%s: on %s, in %s", self.folder.path.name, self._meshes[0], self.config.model.compute_dtype.name)
-        for line in preflight.backend_summary(self.backends):
-            log.info("%s: %s", self.folder.path.name, line)
+        self._announce()
         with contextlib.ExitStack() as stack:
             stack.enter_context(record.pinned(self._verdicts))
             if jax.process_count() == 1:  # hosts compile in step, and hang if only some find a program on their disk
@@ -134,47 +128,72 @@ class Trainer:
             hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
             progress = stack.enter_context(Progress(caption or self.folder.path.name))
             progress.update(0, None, "compiling", milestone=False)
-            if hosts.run_on_process_zero(lambda: self.folder.exists):
-                self.plan = self._stored_plan() or self.plan
-            elif self.config.train.seconds:
-                seconds = [
-                    {phase: self._seconds_a_step(stage, phase) for phase in self.model.phases}
-                    for stage in self.plan.stages
-                ]
-                self.plan = make_plan(self.config, self.model, self.corpus, self._earlier, seconds)
+            self._settle_plan()
 
             ends = [stage.end for stage in self.plan.stages]
             checkpoints = CheckpointWriter(self.folder.path / "checkpoints", self.config.train.keep_checkpoints, ends)
             stack.callback(checkpoints.close)
-            state, lines = self._latest(checkpoints, initial, had_finished=bool(result))
-            # All stages now, so that one that doesn't fit is known before the others have trained.
-            for stage, train_step in zip(self.plan.stages, self._train_steps, strict=True):
-                train_step.compile_side_by_side(phases := stage.phases_from(len(lines)))
-                for phase in phases:
-                    memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
+            state, lines = self._latest(checkpoints, initial, had_finished=bool(earlier_result))
+            self._compile(state, steps_done=len(lines))
+            self._prepare_folder(checkpoints, had_finished=bool(earlier_result))
 
-            if result:
-                checkpoints.tidy()  # first, since only a finished run may start afresh from damaged checkpoints
-                hosts.run_on_process_zero(lambda: self.folder.set_aside("result.json"))
-            if (start := self.config.train.continue_from or self.config.train.start_from) and not self.folder.has_saved:
-                hosts.run_on_process_zero(lambda: self.folder.keep_text_files(find_source(start).text_files()))
-            hosts.run_on_process_zero(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
-            checkpoints.tidy()
-            metrics = MetricsLog(self.folder.path, lines) if hosts.is_first() else None
-            with contextlib.closing(metrics) if metrics else contextlib.nullcontext():
-                last = lines[-1] if lines else NOTHING_SPENT
-                state, last = self._train(state, last, checkpoints, metrics, progress, on_step)
-            result = self._spent(last) | scores(
-                self.plan.stages[-1].config, self.corpus, self._train_steps[-1], state.weights
-            )
+            state, last_line = self._train(state, lines, checkpoints, progress, callbacks)
+            scores = final_scores(self.plan.stages[-1].config, self.corpus, self._train_steps[-1], state.weights)
+            result = self._spent(last_line) | scores
             hosts.run_on_process_zero(lambda: write_json(self.folder.path / "result.json", result))
         return result
+
+    def _announce(self) -> None:
+        for note in self.corpus.notes:
+            log.info("%s", note)
+        log.info("%s: on %s, in %s", self.folder.path.name, self._meshes[0], self.config.model.compute_dtype.name)
+        for line in preflight.backend_summary(self.backends):
+            log.info("%s: %s", self.folder.path.name, line)
+
+    def _settle_plan(self) -> None:
+        """Takes the plan that the folder has, or else turns a budget of seconds into steps by timing some."""
+        if hosts.run_on_process_zero(lambda: self.folder.exists):
+            self.plan = self._stored_plan() or self.plan
+        elif self.config.train.seconds:
+            seconds = [
+                {phase: self._seconds_a_step(stage, phase) for phase in self.model.phases} for stage in self.plan.stages
+            ]
+            self.plan = make_plan(self.config, self.model, self.corpus, self._earlier, seconds)
+
+    def _seconds_a_step(self, stage: Stage, phase: Phase) -> float:
+        """Times the stage's first step, on a model that is then thrown away."""
+        assert self.config.train.seconds
+        train_step = self._train_steps[self.plan.number(stage.begin)]
+        memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
+        for_seconds = _TIMED_SHARE * stage.share * self.config.train.seconds
+        with Loop(self.plan, self._train_steps, self.corpus) as loop:
+            return loop.seconds_a_step(train_step.start(self.config.train.seed), stage.begin, phase, for_seconds)
+
+    def _compile(self, state: State, steps_done: int) -> None:
+        """Compiles all stages now, so that one that can't run is known before the others have trained."""
+        for stage, train_step in zip(self.plan.stages, self._train_steps, strict=True):
+            phases = stage.phases_from(steps_done)
+            train_step.compile_side_by_side(phases)
+            for phase in phases:
+                memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
+            try_probes(stage.config, self.corpus, train_step, state.weights)
+
+    def _prepare_folder(self, checkpoints: CheckpointWriter, had_finished: bool) -> None:
+        if had_finished:
+            checkpoints.tidy()  # first, since only a finished run may start afresh from damaged checkpoints
+            hosts.run_on_process_zero(lambda: self.folder.set_aside("result.json"))
+        start = self.config.train.continue_from or self.config.train.start_from
+        if start and not self.folder.has_saved:
+            hosts.run_on_process_zero(lambda: self.folder.keep_text_files(find_source(start).text_files()))
+        hosts.run_on_process_zero(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
+        checkpoints.tidy()
 
     def _facts(self) -> dict[str, Any]:
         return {
             "plan": self.plan.decisions,
             "devices": str(self._train_steps[0].devices),
             "backends": self.backends,
+            "probes": self._probe_versions,
             "tuning": {"setting": record.setting(), "verdicts": self._verdicts},
             "versions": {name: version(name) for name in ("jaxattn", "jax", "flax", "optax", "orbax-checkpoint")},
         }
@@ -206,74 +225,35 @@ class Trainer:
     def _train(
         self,
         state: State,
-        line: Line,
+        lines: list[Line],
         checkpoints: CheckpointWriter,
-        metrics: MetricsLog | None,
         progress: Progress,
-        on_step: Callable[[Line], None],
+        callbacks: Sequence[Callback],
     ) -> tuple[State, Line]:
-        plan, config = self.plan, self.config.train
-        evaluated = {math.ceil(plan.steps * part / config.evaluations) for part in range(1, config.evaluations + 1)}
-        ends, batch, stopping = {stage.end for stage in plan.stages}, self._batch(line["step"]), 0
-        state = self._train_step(line["step"]).placed(state)
-        with signals.defer_signals() as received:
-            while line["step"] < plan.steps and not stopping:
-                step, stage = line["step"], plan.stage(line["step"])
-                if step in ends:
-                    state = self._train_step(step).placed(state)
-                state, batch, spent, measured = self._step(state, batch, step, stage.phase(step))
-                line = {name: line[name] + amount for name, amount in spent.items()} | measured
-                if line["step"] in evaluated | ends:
-                    line |= validation_scores(stage.config, self.corpus, self._train_step(step), state.weights)
-                if not all(map(math.isfinite, line.values())):
-                    raise Diverged(
-                        f"the loss or the update is not finite at step {step + 1}; lower train.learning_rate"
-                    )
-                line |= {"phase": stage.phase(step)} | ({"stage": plan.number(step)} if self.config.stages else {})
-                if metrics:
-                    metrics.write(line)
-                status = f"step {line['step']} of {plan.steps}, loss {line['loss']:.3f}"
-                progress.update(line["step"], plan.steps, status, milestone=line["step"] in evaluated)
-                on_step(line)
-                stopping = hosts.all_reduce_max(received())
-                if stopping or line["step"] % config.checkpoint_every == 0 or line["step"] in ends:
-                    hosts.run_on_process_zero(lambda: metrics.sync() if metrics else None)
-                    checkpoints.save(line["step"], **state._asdict())
-            checkpoints.prune()
-            if stopping := hosts.all_reduce_max(received()):
-                log.warning("Stopped, and saved step %d of %d; the same command resumes", line["step"], plan.steps)
-                raise signals.stop(stopping)
-        return state, line
+        """Runs the steps that follow those `lines` of the log. Returns the last state, and the last line."""
+        metrics_log = MetricsLog(self.folder.path, lines) if hosts.is_first() else None
+        last_line = lines[-1] if lines else NOTHING_SPENT
 
-    def _train_step(self, step: int) -> TrainStep:
-        return self._train_steps[self.plan.number(step)]
+        def on_line(line: Line) -> None:
+            nonlocal last_line
+            if self.config.stages:
+                line = line | {"stage": self.plan.number(line["step"] - 1)}
+            last_line = line
+            status = f"step {line['step']} of {self.plan.steps}, loss {line['loss']:.3f}"
+            progress.update(line["step"], self.plan.steps, status, milestone=line["step"] in self.plan.evaluated_steps)
+            if metrics_log:
+                metrics_log.write(line)
+                for callback in callbacks:
+                    callback(dict(line))  # a copy, which it may keep or change
 
-    def _batch(self, step: int) -> Batch:
-        size, devices = self._train_step(step).batch, self._train_step(step).devices
-        return devices.assemble(self.plan.stage(step).batch(step, devices.own_sequences(size)), size)
+        def save(steps_done: int, state: State) -> None:
+            hosts.run_on_process_zero(lambda: metrics_log.sync() if metrics_log else None)
+            checkpoints.save(steps_done, **state._asdict())
 
-    def _step(self, state: State, batch: Batch, step: int, phase: Phase) -> tuple[State, Batch, Line, Line]:
-        """Also returns the next batch, what the step spent, and what it measured."""
-        began, learning_rate = time.perf_counter(), self.plan.learning_rate(step)
-        state, measured = self._train_step(step).compiled(phase)(state, batch, np.float32(learning_rate))
-        batch, flops = self._batch(step + 1), self.plan.stage(step).token_flops(step)  # while the devices work
-        measured = {name: float(value) for name, value in jax.device_get(measured).items()}
-        spent = {"step": 1, "tokens": len(flops), "flops": float(flops.sum()), "seconds": time.perf_counter() - began}
-        return state, batch, spent, measured | {"learning_rate": learning_rate}
-
-    def _seconds_a_step(self, stage: Stage, phase: Phase) -> float:
-        """The stage's first step again and again, on a model that is then thrown away."""
-        assert self.config.train.seconds
-        train_step, enough = self._train_step(stage.begin), _TIMED_SHARE * stage.share * self.config.train.seconds
-        memory.check_compiled(train_step.compiled(phase), stage.config, train_step.devices)
-        batch, times = self._batch(stage.begin), list[float]()
-        state, *_ = self._step(train_step.start(self.config.train.seed), batch, stage.begin, phase)
-        while len(times) < _MOST_TIMED:
-            state, _, spent, _ = self._step(state, batch, stage.begin, phase)
-            times.append(spent["seconds"])
-            if hosts.all_reduce_max(len(times) >= _FEWEST_TIMED and sum(times) >= enough):
-                break
-        return hosts.run_on_process_zero(lambda: statistics.fmean(times))
+        with metrics_log or contextlib.nullcontext(), Loop(self.plan, self._train_steps, self.corpus) as loop:
+            state = self._train_steps[self.plan.number(last_line["step"])].placed(state)
+            state = loop.run(state, last_line, on_line, save, wait_for_saves=checkpoints.prune)
+        return state, last_line
 
     def _spent(self, last: Line) -> dict[str, Any]:
         def by_stage() -> list[Line]:

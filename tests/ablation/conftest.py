@@ -12,7 +12,7 @@ from jaxattn.ablation.runner import Ablation
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config import presets
 from jaxattn.model.decoder import Model
-from jaxattn.training.trainer import Diverged
+from jaxattn.training.loop import Diverged
 
 TINY = (
     "model={width: 16, depth: 1, heads: 2, kv_heads: 1, head_dim: 8, mlp_width: 64, window: 8, top_k: 8}",
@@ -48,7 +48,7 @@ class Pretender:
     def __call__(self, config, corpus, out):
         return type("Trainer", (), {"run": staticmethod(functools.partial(self._run, config, corpus, out))})
 
-    def _run(self, config, corpus, out, caption):
+    def _run(self, config, corpus, out, on_line, caption):
         self.trained.append(out.name)
         record = {"format_version": 1, "data": corpus.digests, "devices": "1 x abacus", "versions": {"jax": "0.0"}}
         record |= {"scoring": corpus.scoring, "plan": {"steps": 2}}

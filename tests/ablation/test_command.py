@@ -33,7 +33,7 @@ def test_it_ranks_reports_and_resumes(tiny, tmp_path, capsys, monkeypatch):
     ]
     run, steps = Trainer.run, []
 
-    def stopped_once(trainer, caption):
+    def stopped_once(trainer, on_line, caption):
         def step(line):
             steps.append((trainer.folder.path.name, line["step"]))
             if steps[-1] == ("window", 3) and steps.count(steps[-1]) == 1:

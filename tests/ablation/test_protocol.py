@@ -12,7 +12,7 @@ from jaxattn.ablation.config import read_ablation
 from jaxattn.ablation.verdict import verdict
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
-from jaxattn.training.trainer import Diverged
+from jaxattn.training.loop import Diverged
 
 
 def ranking(results):

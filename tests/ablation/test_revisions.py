@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxattn.ablation.revisions import code_versions
+from jaxattn.config.revisions import code_versions
 from jaxattn.layers.mixer import MIXERS
 from tests.models import tiny_config
 

@@ -10,10 +10,10 @@ from jaxattn.config import kinds
 from jaxattn.data.batches import Sequences
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
-from jaxattn.evaluation import needle
 from jaxattn.evaluation.continuations import Likelihood
-from jaxattn.evaluation.first_token import first_token_probes
 from jaxattn.evaluation.masks import with_mask
+from jaxattn.evaluation.probes import needle
+from jaxattn.evaluation.probes.first_token import first_token_probes
 from jaxattn.evaluation.score import Scorer
 from jaxattn.evaluation.share import attention_share
 from jaxattn.evaluation.subset import EvalSubset

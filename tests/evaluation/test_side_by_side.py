@@ -5,7 +5,7 @@ import pytest
 
 import jaxattn
 from jaxattn.data.batches import Sequences
-from jaxattn.evaluation.far_context import far_context_gain
+from jaxattn.evaluation.probes.far_context import far_context_gain
 from jaxattn.evaluation.score import Scorer
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.devices import Devices

@@ -41,7 +41,7 @@ def command(capsys, *arguments):
 
 def finish(job, on_step=lambda line: None):
     weights, _ = job.warm_up()
-    return job.trainer().run(on_step, lambda: weights)
+    return job.trainer().run(on_step, initial=lambda: weights)
 
 
 def job(model, out, *overrides, data=None, to="dsa"):

@@ -11,7 +11,7 @@ import pytest
 from jaxattn import cli
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.training.metrics import read_metrics
-from tests.training.tiny import ROOT, assert_same_run, finish, saved_steps, wait_until
+from tests.training.tiny import ROOT, assert_same_run, finish, saved_steps, signal_once, wait_until
 
 
 def test_the_command_trains_and_prints_the_result(tiny, unbroken, tmp_path, capsys):
@@ -95,7 +95,7 @@ def test_a_signal_saves_first(tiny, tmp_path, number):
 def test_a_write_that_the_system_refuses_ends_the_run_and_loses_nothing(tiny, unbroken, tmp_path):
     """A limit on the size of files lets the logs through, and stops a checkpoint as a full disk would."""
     with pytest.raises(KeyboardInterrupt):
-        tiny.trainer(tmp_path).run(lambda line: signal.raise_signal(signal.SIGINT))
+        tiny.trainer(tmp_path).run(signal_once(signal.SIGINT))
     limited = (
         "import resource, jaxattn.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (10000,) * 2); jaxattn.cli.main()"
     )
@@ -103,6 +103,6 @@ def test_a_write_that_the_system_refuses_ends_the_run_and_loses_nothing(tiny, un
     errors = finish(process, 1)[1]
     assert "Event loop is closed" not in errors
     assert re.search("^error: saving a checkpoint .* failed; earlier ones are whole", errors, re.M)
-    assert RunFolder(tmp_path).load_model()[1] == 1
+    assert RunFolder(tmp_path).load_model()[1] == 2
     tiny.trainer(tmp_path).run()
     assert_same_run(tmp_path, unbroken)

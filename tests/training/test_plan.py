@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxattn.errors import InputError
-from jaxattn.training import trainer as trainer_module
+from jaxattn.training import loop
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.plan import make_plan
 from tests.training.tiny import Crash, assert_same_run, crash_after
@@ -51,14 +51,28 @@ def test_the_parts_of_a_batch_make_up_the_whole(tiny, tmp_path):
 
 def test_a_budget_of_seconds_fits_the_schedule_and_keeps_it_when_resumed(tiny, finished, tmp_path, monkeypatch):
     class Clock:
-        def __init__(self, tick):
-            self.perf_counter = itertools.count(0, tick).__next__
+        """It moves on only while a step is waited for."""
 
-    monkeypatch.setattr(trainer_module, "time", Clock(0.5))
+        now, tick = 0, 0.5
+
+        def perf_counter(self):
+            return self.now
+
+    def wait_for(self, *arguments):
+        clock.now += clock.tick
+        return real_wait_for(self, *arguments)
+
+    clock, real_wait_for = Clock(), loop.Loop._wait_for
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop.Loop, "_wait_for", wait_for)
     with pytest.raises(Crash):
         tiny.trainer(tmp_path, "train.seconds=3").run(crash_after(3))
-    monkeypatch.setattr(trainer_module, "time", Clock(0.25))
-    tiny.trainer(tmp_path, "train.seconds=3").run()
+    clock.tick = 0.25
+
+    def slow_callback(line):
+        clock.now += 100 * (line["step"] == 4)  # a checkpoint follows, so no step is running
+
+    tiny.trainer(tmp_path, "train.seconds=3").run(slow_callback)
     assert [line["seconds"] for line in read_metrics(tmp_path)] == [0.5, 1, 1.25, 1.5, 1.75, 2]
     assert_same_run(tmp_path, finished.folder.path)
 

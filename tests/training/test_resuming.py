@@ -15,8 +15,8 @@ from jaxattn import cli
 from jaxattn.checkpoints.arrays import Checkpoints
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.errors import InputError, RunError
+from jaxattn.training.loop import Diverged
 from jaxattn.training.metrics import read_metrics
-from jaxattn.training.trainer import Diverged
 from tests.training.tiny import (
     STEPS,
     Crash,
@@ -24,6 +24,7 @@ from tests.training.tiny import (
     crash_after,
     log_of,
     saved_steps,
+    signal_once,
     write_documents,
 )
 
@@ -39,11 +40,11 @@ def contents(folder):
 
 
 def test_stopping_at_each_step_changes_nothing(tiny, unbroken, tmp_path):
-    for step in range(1, STEPS + 1):
+    for step in range(2, STEPS + 1):  # the second step has begun when the first is logged
         number, stop = [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)][step % 2]
         handler = signal.getsignal(number)
         with pytest.raises(stop):
-            tiny.trainer(tmp_path).run(lambda line, number=number: signal.raise_signal(number))
+            tiny.trainer(tmp_path).run(signal_once(number))
         assert saved_steps(tmp_path)[-1] == str(step)
         assert signal.getsignal(number) is handler
     tiny.trainer(tmp_path).run()

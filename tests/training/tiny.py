@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -85,6 +86,12 @@ def crash_after(step):
             raise Crash
 
     return on_step
+
+
+def signal_once(number):
+    """A callback that raises the signal at the first line that it gets."""
+    left = [number]
+    return lambda line: left and signal.raise_signal(left.pop())
 
 
 def timeless(values):

@@ -1,4 +1,4 @@
-"""Tells whether a mixer's code is still the one that a stored run was trained with."""
+"""Tells whether the code of a mixer, a task or a probe is still what a stored run was made with."""
 
 import ast
 import dis
@@ -12,11 +12,11 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from jaxattn.config.run import RunConfig
-from jaxattn.layers.mixer import MIXERS, Mixer
-from jaxattn.tasks import TASKS, Task
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.tasks import TASKS
 
 _LIBRARIES = (
     *site.getsitepackages(),
@@ -26,11 +26,19 @@ _LIBRARIES = (
 )
 
 
+class Revised(Protocol):
+    """A class that says which revision of its maths it has."""
+
+    revision: ClassVar[int]
+
+
 def code_versions(config: RunConfig) -> dict[str, str]:
     """For each kind in use: a built-in layer's revision, or a digest of a user's code. So too for a user's task."""
-    versions = {kind: _version(MIXERS[kind]) for kind in sorted({config.mixer(name).kind for name in config.pattern})}
+    versions = {
+        kind: code_version(MIXERS[kind]) for kind in sorted({config.mixer(name).kind for name in config.pattern})
+    }
     task = TASKS.get(config.data.source)
-    return versions | ({f"the task {task.name}": _version(task)} if task and not _is_built_in(task) else {})
+    return versions | ({f"the task {task.name}": code_version(task)} if task and not _is_built_in(task) else {})
 
 
 def stored_sources(sources: dict[str, str]) -> dict[str, str]:
@@ -41,16 +49,17 @@ def stored_sources(sources: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _is_built_in(mixer: type) -> bool:
-    return mixer.__module__.startswith("jaxattn.")
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("jaxattn.")
 
 
-def _version(mixer: type[Mixer | Task]) -> str:
-    if _is_built_in(mixer):
-        return f"revision {mixer.revision}"
+def code_version(cls: type[Revised]) -> str:
+    """Returns a built-in class's revision, or a digest of a user's class and of the code that it uses."""
+    if _is_built_in(cls):
+        return f"revision {cls.revision}"
     seen = set[Any]()
     # The plugin's own module counts even if it is installed. The revision is that of a built-in base class.
-    parts = [str(mixer.revision), *_describe_module(mixer.__module__, seen, always=True), *_describe(mixer, seen)]
+    parts = [str(cls.revision), *_describe_module(cls.__module__, seen, always=True), *_describe(cls, seen)]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 

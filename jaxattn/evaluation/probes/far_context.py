@@ -2,9 +2,21 @@
 
 import numpy as np
 
+from jaxattn.evaluation.probes.probe import HeldOut, Probe
 from jaxattn.evaluation.score import Scorer
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.decoder import Weights
+
+
+class FarContext(Probe):
+    """The nats that a token gains from what lies beyond the last `far_context` tokens, or an eighth of the length."""
+
+    name = "far-context"
+
+    def measure(self, held_out: HeldOut) -> dict[str, float]:
+        window = held_out.far_context or max(held_out.subset.sequences.length // 8, 1)
+        gain = far_context_gain(held_out.scorer, held_out.model.weights(), held_out.subset, window)
+        return {"far_context_gain": gain["far_context_gain"]} if gain else {}
 
 
 def far_context_gain(scorer: Scorer, weights: Weights, subset: EvalSubset, window: int) -> dict[str, float]:

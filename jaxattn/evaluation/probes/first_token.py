@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxattn.evaluation.probes.probe import HeldOut, Probe
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.layers import positions
 from jaxattn.model.batch import Batch
@@ -14,6 +15,21 @@ from jaxattn.model.devices import Devices
 Sums = Float[Array, "batch ..."]
 
 _SINK = 0.3  # a head that gives the first token more uses it as a sink (Gu et al., arxiv.org/abs/2410.10781)
+
+
+class FirstToken(Probe):
+    """The attention that the first token gets, and the share of heads that are sinks, over all softmax layers."""
+
+    name = "first-token"
+
+    def measure(self, held_out: HeldOut) -> dict[str, float]:
+        measures = first_token_probes(held_out.model, held_out.subset, held_out.scorer.batch, held_out.devices)
+        means = {}
+        for name, by_layer in measures.items():
+            of_softmax_layers = [value for value in by_layer if value is not None]
+            if of_softmax_layers:
+                means[name] = float(np.mean(of_softmax_layers))
+        return means
 
 
 def first_token_probes(model: Model, subset: EvalSubset, batch: int, devices: Devices) -> dict[str, list[float | None]]:

@@ -11,10 +11,29 @@ from jaxattn.data.batches import Sequences
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.evaluation.continuations import Pair, likelihoods
+from jaxattn.evaluation.probes.probe import HeldOut, Probe
 from jaxattn.evaluation.score import Scorer
 from jaxattn.model.decoder import Weights
 
 _LEAD, _END, _LETTERS = " The key is", ".", 6
+
+
+class Needle(Probe):
+    """The recall of a hidden key, as a mean over the lengths and depths of `needle_grid`."""
+
+    name = "needle"
+
+    def measure(self, held_out: HeldOut) -> dict[str, float]:
+        sequences = held_out.subset.sequences
+        if sequences.stream.examples:  # a model of a synthetic task can't read a key
+            return {}
+        cells = needle_grid(held_out.scorer, held_out.model.weights(), sequences, held_out.tokenizer)
+        if not cells:
+            raise InputError(f"a needle and its question don't fit in {sequences.length} tokens")
+        return {
+            "needle_gain": float(np.mean([cell["gain"] for cell in cells])),
+            "needle_exact_match": float(np.mean([cell["exact_match"] for cell in cells])),
+        }
 
 
 class _Trial(NamedTuple):
