@@ -20,10 +20,10 @@ from jaxattn.runtime import terminal
 from jaxattn.runtime.cpu import prepare_cpu
 from jaxattn.runtime.hosts import check_cluster, connect, is_first
 from jaxattn.training import memory
+from jaxattn.training.custom_optimizer import Optimizer, name_for
 from jaxattn.training.forecast import Machine, forecast
 from jaxattn.training.loop import Diverged
 from jaxattn.training.metrics import Callback, check_callbacks
-from jaxattn.training.optimizers import Optimizer, name_for
 from jaxattn.training.plan import make_plan
 from jaxattn.training.scores import probe_versions
 from jaxattn.training.starting_points import fine_tuning, names_a_model, with_corpus
@@ -98,7 +98,7 @@ def train(
         plan = make_plan(settings, model, corpus, earlier_run(settings), exact=False)
         return {"machine": machine.label} | forecast(settings, given, model, plan, machine)
     settings = memory.fitted_here(settings, given)
-    trainer = Trainer(settings, corpus, out)
+    trainer = Trainer(settings, corpus, out, optimizer=optimizer)
     for warning in trainer.warnings:
         log.warning(warning)
     if tune and (checked := check_kernels(trainer.work_left)):

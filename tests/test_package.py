@@ -24,11 +24,10 @@ ORDER = "errors runtime ops layers tasks config model data checkpoints evaluatio
 
 
 def test_imports_point_one_way():
-    """`config.schema` is the base of all checked settings, and knows nothing of them."""
     ranks = {name: rank for rank, name in enumerate(ORDER.split())}
     for package in ranks.keys() - {"errors"}:
         for file in (ROOT / "jaxattn" / package).rglob("*.py"):
-            used = re.findall(r"^\s*from jaxattn(?:\.| import )(?!config\.schema)(\w+)", file.read_text(), re.MULTILINE)
+            used = re.findall(r"^\s*from jaxattn(?:\.| import )(\w+)", file.read_text(), re.MULTILINE)
             assert not [name for name in used if ranks.get(name, len(ranks)) > ranks[package]], file
 
 

@@ -11,10 +11,10 @@ from jaxattn.ablation.recipe import PROTOCOL, for_recall, recipe, whole_depth
 from jaxattn.config import presets
 from jaxattn.config.mixers import schema_of, span_of
 from jaxattn.config.run import BUDGETS, RunConfig, read_run_config
-from jaxattn.config.schema import Section
 from jaxattn.config.stages import OF_MEMORY
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.mixer import MIXERS
+from jaxattn.runtime.schema import Section
 from jaxattn.tasks import TASKS
 
 _MIXING = ("architecture", "pattern", "mixers")

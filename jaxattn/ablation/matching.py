@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxattn.ablation.config import Arm
 from jaxattn.config.run import RunConfig
 from jaxattn.errors import InputError
-from jaxattn.model.cost import block_parameters, parameters
+from jaxattn.model.cost import block_parameters, mlp_parameters, parameters
 from jaxattn.model.decoder import Model
 
 _TOLERANCE = 0.01  # so that any two arms are within 2%
@@ -35,7 +35,7 @@ class Target(NamedTuple):
     def matched(self, arm: Arm) -> RunConfig:
         config, model, size = arm.config, Model.abstract(arm.config), arm.config.model
         lacking = self.parameters - block_parameters(model)
-        per_unit = sum(weight.size for path, weight in model.parameters().items() if ".mlp." in path) / size.mlp_width
+        per_unit = mlp_parameters(model) / size.mlp_width
         if not per_unit and "model.depth" in arm.own_keys:
             return config
         if not per_unit:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from jaxattn.config.schema import Section
+from jaxattn.runtime.schema import Section
 from jaxattn.tasks import TASKS, Task
 
 STANDARD_LIBRARY = "python-stdlib"

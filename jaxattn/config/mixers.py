@@ -7,9 +7,9 @@ from typing import Any
 
 import pydantic
 
-from jaxattn.config.schema import Section
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.mixer import MIXERS, Mixer
+from jaxattn.runtime.schema import Section
 
 # A constructor that names one of these gets it from the model, so they are no keys of its own.
 _FROM_THE_MODEL = ("rngs", "dtype", "depth", "layer", "norm_eps")

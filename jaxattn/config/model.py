@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer, model_validator
 
 from jaxattn.config.mixers import MixerSettings, read_mixer, span_of
-from jaxattn.config.schema import Section
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.attention import QKNorm, check_kv_heads
 from jaxattn.layers.recurrent_mixer import DecayInit
 from jaxattn.layers.rope import RopeBase, RopeFraction, RopeScaling
 from jaxattn.ops import hardware
 from jaxattn.ops.backends import Backend
+from jaxattn.runtime.schema import Section
 
 
 class ModelSettings(Section):

@@ -18,9 +18,9 @@ from jaxattn.config import presets
 from jaxattn.config.data import TASKS, DataConfig, with_paths
 from jaxattn.config.model import ModelConfig
 from jaxattn.config.presets import BUDGETS, Config, Overrides
-from jaxattn.config.schema import Section
 from jaxattn.config.stages import StageSettings
 from jaxattn.errors import InputError
+from jaxattn.runtime.schema import Section
 
 OPTIMIZERS = "adamw", "muon"
 CUSTOM = "custom"  # starts the recorded name of one that was given in Python

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from jaxattn.config import presets
 from jaxattn.config.data import READING_KEYS, STANDARD_LIBRARY
-from jaxattn.config.schema import Section
+from jaxattn.runtime.schema import Section
 
 OF_MEMORY = ("micro_batches", "remat", "shard_weights", "sequence_shards")  # these leave the result as it is
 OF_ROPE = ("rope_base", "rope_scaling", "rope_fraction")  # these leave the weights' shapes as they are

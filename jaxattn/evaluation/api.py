@@ -13,7 +13,6 @@ from jaxattn.config import kinds, presets
 from jaxattn.config.data import OF_ANY_FILE, READING_KEYS, DataConfig
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
-from jaxattn.config.schema import MOST, Count, Section
 from jaxattn.config.stages import with_rope
 from jaxattn.data.batches import Sequences
 from jaxattn.data.sources import find_parts
@@ -32,6 +31,7 @@ from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices
 from jaxattn.runtime import terminal
+from jaxattn.runtime.schema import MOST, Count, Section
 
 log = logging.getLogger(__name__)
 

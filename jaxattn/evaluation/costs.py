@@ -10,7 +10,6 @@ from jaxattn.config import kinds, presets
 from jaxattn.config.conversion import converted
 from jaxattn.config.presets import Config, Overrides
 from jaxattn.config.run import read_run_config
-from jaxattn.config.schema import Count, Section
 from jaxattn.data.tokenizer import tokenizer_for
 from jaxattn.errors import unknown
 from jaxattn.model import cost as formulas
@@ -18,6 +17,7 @@ from jaxattn.model.decoder import Model
 from jaxattn.model.experts import Experts
 from jaxattn.runtime import terminal
 from jaxattn.runtime.chips import Chip, read_chip
+from jaxattn.runtime.schema import Count, Section
 
 _PUBLISHED_LENGTH = 131_072
 _COMPARED = ("cache_bytes", "decode_score_flops_per_token")

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from jaxattn.config.schema import Section
+from jaxattn.runtime.schema import Section
 
 Frequencies = Float[np.ndarray, " pairs"]
 RopeBase = Annotated[float, Field(gt=1)]

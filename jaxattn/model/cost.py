@@ -30,6 +30,10 @@ def block_parameters(model: Model) -> int:
     return sum(weight.size for path, weight in model.parameters().items() if path.startswith("blocks."))
 
 
+def mlp_parameters(model: Model) -> int:
+    return sum(weight.size for path, weight in model.parameters().items() if ".mlp." in path)
+
+
 def train_flops(model: Model, lengths: Lengths, phase: Phase) -> Flops:
     return np.sum([mixer.train_flops(lengths, phase) for mixer in model.mixers], axis=0) + 3 * other_flops(model)
 

@@ -2,10 +2,10 @@
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxattn.config.schema import Section
 from jaxattn.layers.parts import projection_flops
 from jaxattn.model.cost import Cost
 from jaxattn.model.decoder import Model, named_weights
+from jaxattn.runtime.schema import Section
 
 
 class Experts(Section):

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from jaxattn.config.schema import Count, Section
 from jaxattn.errors import InputError, RunError
 from jaxattn.model.decoder import Cache, Model
+from jaxattn.runtime.schema import Count, Section
 
 # Few sizes of prompt and of cache are compiled, so that a call with similar lengths compiles nothing.
 _LONG_PIECE, _SHORT_PIECE = 512, 64

@@ -11,9 +11,9 @@ from jaxattn.config import kinds, presets
 from jaxattn.config.conversion import default_spans
 from jaxattn.config.mixers import MixerSettings, read_mixer
 from jaxattn.config.run import RunConfig
-from jaxattn.config.schema import Section
 from jaxattn.errors import InputError, unknown
 from jaxattn.retrofit.distillation import INDEXER_LEARNING_RATE, WarmUp
+from jaxattn.runtime.schema import Section
 from jaxattn.training.starting_points import going_on_from
 
 _OF_THE_MASK = ("sink_tokens", "global_every", "cache_positions")

@@ -10,13 +10,13 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxattn.config.schema import Section
 from jaxattn.layers.dsa import SparseLayer
 from jaxattn.layers.indexer import Indexer
 from jaxattn.layers.mixer import Activations, Mixer
 from jaxattn.layers.segments import positions
 from jaxattn.layers.softmax_mixer import SoftmaxMixer, map_queries
 from jaxattn.ops.sparse.scores import divergence_from, index_scores
+from jaxattn.runtime.schema import Section
 
 _MOST_TARGETS = 1 << 28  # 1 GiB. Beyond it, only a sample of each sequence's queries is used.
 INDEXER_LEARNING_RATE = 1e-3

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Int
 from pydantic import Field
 
-from jaxattn.config.schema import Section
 from jaxattn.errors import InputError
 from jaxattn.runtime.registry import register
+from jaxattn.runtime.schema import Section
 from jaxattn.tasks.draws import Draws
 
 Tokens = Int[np.ndarray, "batch time"]

@@ -14,7 +14,8 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt32
 
 from jaxattn.config.model import ModelConfig
-from jaxattn.config.run import RunConfig, StepConfig
+from jaxattn.config.run import CUSTOM, RunConfig, StepConfig
+from jaxattn.errors import InputError
 from jaxattn.evaluation.score import Scorer
 from jaxattn.layers.mixer import MIXERS, Phase
 from jaxattn.model.batch import Batch
@@ -22,8 +23,9 @@ from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import AXES, DATA, Devices
 from jaxattn.model.loss import summed_losses
 from jaxattn.ops.record import Verdicts
+from jaxattn.training.custom_optimizer import Optimizer, with_learning_rate
 from jaxattn.training.fsdp import from_shards
-from jaxattn.training.optimizers import GIVEN, declared, optimizer_for
+from jaxattn.training.optimizers import auxiliary_weights, optimizer_for
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -36,7 +38,10 @@ class State(NamedTuple):
 class TrainStep:
     """All that a run compiles."""
 
-    def __init__(self, config: RunConfig, devices: Devices) -> None:
+    def __init__(self, config: RunConfig, devices: Devices, optimizer: Optimizer | None = None) -> None:
+        if optimizer is None and config.train.optimizer.startswith(CUSTOM):
+            raise InputError("this run has an optimiser of your own; pass the same one to jaxattn.train")
+        self._custom_optimizer = optimizer
         self._architecture, self._config = _compiled_in(config)
         self.devices, self.model = devices, Model.abstract(self._architecture)
         self.batch = devices.padded_batch(self._config.batch, self._config.micro_batches)
@@ -93,6 +98,8 @@ class TrainStep:
         return self._optimizer(0).init(_floats(weights))
 
     def _optimizer(self, learning_rate: float | Float[Array, ""]) -> optax.GradientTransformation:
+        if self._custom_optimizer is not None:
+            return with_learning_rate(self._custom_optimizer, learning_rate)
         return optimizer_for(self._config, self.model, learning_rate, list(_floats(self.model.weights())))
 
     def lower(self, phase: Phase) -> jax.stages.Lowered:
@@ -151,7 +158,7 @@ class TrainStep:
     def _step(self, phase: Phase, state: State, batch: Batch, learning_rate: Float[Array, ""]) -> tuple[State, Metrics]:
         gradients, metrics = self.gradients(phase, state.weights, batch)
         # Clipped together, an auxiliary loss would shrink the language loss's steps.
-        auxiliary = declared(self.model, "auxiliary")
+        auxiliary = auxiliary_weights(self.model)
         clipped: Weights = {}
         for key, names in (("gradient_norm", gradients.keys() - auxiliary), ("aux_gradient_norm", auxiliary)):
             if group := {name: gradients[name] for name in sorted(names)}:
@@ -169,12 +176,14 @@ class TrainStep:
 _in_use: weakref.WeakValueDictionary[object, TrainStep] = weakref.WeakValueDictionary()
 
 
-def shared_train_step(config: RunConfig, devices: Devices, verdicts: Verdicts) -> TrainStep:
+def shared_train_step(
+    config: RunConfig, devices: Devices, verdicts: Verdicts, optimizer: Optimizer | None = None
+) -> TrainStep:
     """Runs that differ only in seed, learning rate, budget or data get the same one, and so compile once."""
     settings = (part.model_dump_json() for part in _compiled_in(config))
     classes = (MIXERS[config.mixer(name).kind] for name in config.pattern)  # a notebook may define one anew
-    key = *settings, *classes, json.dumps(verdicts, sort_keys=True), devices.mesh, id(GIVEN.get(config.train.optimizer))
-    return _in_use.get(key) or _in_use.setdefault(key, TrainStep(config, devices))
+    key = *settings, *classes, json.dumps(verdicts, sort_keys=True), devices.mesh, id(optimizer)
+    return _in_use.get(key) or _in_use.setdefault(key, TrainStep(config, devices, optimizer))
 
 
 def _compiled_in(config: RunConfig) -> tuple[ModelConfig, StepConfig]:

@@ -26,6 +26,7 @@ from jaxattn.runtime.compilation_cache import kept_on_disk
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
+from jaxattn.training.custom_optimizer import Optimizer
 from jaxattn.training.forecast import Work, seconds_left
 from jaxattn.training.loop import Loop
 from jaxattn.training.metrics import NOTHING_SPENT, Callback, Line, MetricsLog, metrics_until
@@ -53,7 +54,12 @@ class Trainer:
     """Making one checks all that can be checked; nothing is compiled or written until `run`."""
 
     def __init__(
-        self, config: RunConfig, corpus: Corpus, out: str | os.PathLike[str], devices: Devices | None = None
+        self,
+        config: RunConfig,
+        corpus: Corpus,
+        out: str | os.PathLike[str],
+        devices: Devices | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         self.config = config = config.with_vocab_size(corpus.tokenizer.vocab_size)
         self.corpus, self.folder, stages = corpus, RunFolder(out), config.stage_configs
@@ -69,6 +75,7 @@ class Trainer:
             memory.check_estimate(stage, mesh)
         self.model = Model.abstract(config)
         self._meshes = meshes
+        self._optimizer = optimizer
         self.choose_backends({})
         self._earlier = ResumePoint() if self.folder.checkpoints().steps() else earlier_run(config)
         self.plan = self._stored_plan() or make_plan(config, self.model, corpus, self._earlier)
@@ -83,7 +90,7 @@ class Trainer:
         keys = [record.key_of(choice["call"]) for choice in self.backends]
         self._verdicts = {key: known.get(key, []) for key in keys}
         stages = zip(self.config.stage_configs, self._meshes, strict=True)
-        self._train_steps = [shared_train_step(stage, mesh, self._verdicts) for stage, mesh in stages]
+        self._train_steps = [shared_train_step(stage, mesh, self._verdicts, self._optimizer) for stage, mesh in stages]
 
     def _known_verdicts(self) -> record.Verdicts:
         """Returns what tuning has found, now or when this run began."""

@@ -12,13 +12,13 @@ from pydantic import Field
 from jaxattn.ablation.config import is_ablation, read_ablation
 from jaxattn.config.presets import Config, Overrides, given_keys
 from jaxattn.config.run import RunConfig, read_run_config
-from jaxattn.config.schema import Section
 from jaxattn.errors import InputError, RunError
 from jaxattn.layers.mixer import MIXERS
 from jaxattn.ops import record
 from jaxattn.ops.backends import Choice
 from jaxattn.ops.record import Candidate
 from jaxattn.runtime import hosts, terminal
+from jaxattn.runtime.schema import Section
 from jaxattn.training import memory
 from jaxattn.tuning.isolation import Chip, Row, in_turn
 from jaxattn.tuning.session import calls_to_tune, recording_tuner
