@@ -1,4 +1,7 @@
-"""Packs a stream into sequences. Every token is a target exactly once, predicted from its own document alone."""
+"""Packs a stream into sequences. Every token is a target exactly once, predicted from its own document alone.
+
+A sequence's *number* says which stretch of the stream it holds, and a token's *place* is its index in the stream.
+"""
 
 import dataclasses
 import functools
@@ -9,114 +12,173 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from jaxattn.data.examples import Examples
 from jaxattn.data.token_cache import Stream
 from jaxattn.data.tokenizer import Starts
 from jaxattn.model.batch import Batch
+from jaxattn.tasks.task import Examples
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
+    """Cuts a stream into numbered sequences of one length, and reads any of them as a batch.
+
+    For a synthetic task or a mix, the constructor returns the subclass that suits the stream.
+    """
+
     stream: Stream
     length: int
     start_token: int
-    packed: bool = True  # otherwise a sequence is one document, whatever it holds
+    packed: bool = True  # otherwise a sequence counts as one document, whatever it holds
     starts: Starts = "documents"
-    drawn: Mapping[str, int] = dataclasses.field(default_factory=dict)  # by `key`, those that earlier stages took
+    drawn: Mapping[str, int] = dataclasses.field(default_factory=dict)  # how many earlier stages took, by `key`
 
     def __new__(cls, stream: Stream, *_: Any, **__: Any) -> "Sequences":
-        return super().__new__(_ExampleSequences if stream.examples else _MixedSequences if stream.mix else cls)
+        if stream.examples:
+            return super().__new__(_ExampleSequences)
+        if stream.mix:
+            return super().__new__(_MixedSequences)
+        return super().__new__(cls)
 
     def __len__(self) -> int:
-        return -(-len(self.stream.tokens) // self.length)
+        return self._sequences_for(len(self.stream.tokens))
 
     @property
     def key(self) -> str:
-        """Equal for two that number the same sequences alike."""
+        """Returns a string that is equal for two instances in which each number means the same sequence."""
         return f"{self.stream.digest}/{self.length}"
 
     @functools.cached_property
     def parts(self) -> list["Sequences"]:
-        """Those of each source."""
-        settings = self.length, self.start_token, self.packed, self.starts, self.drawn
-        return [Sequences(stream, *settings) for _, stream in self.stream.mix] or [self]
+        """Returns the sequences of each source."""
+        if not self.stream.mix:
+            return [self]
+        return [
+            Sequences(stream, self.length, self.start_token, self.packed, self.starts, self.drawn)
+            for _, stream in self.stream.mix
+        ]
 
     @property
     def shares(self) -> dict[str, float]:
+        """Returns each source's share of the tokens, by its `key`."""
         return {part.key: share for part, (share, _) in zip(self.parts, self.stream.parts, strict=True)}
-
-    def read(self, numbers: Int[np.ndarray, " batch"]) -> Batch:
-        places, documents, real = self._locate(numbers)
-        ids, starts = self.stream.tokens["id"], self.stream.starts
-        if self.ahead:  # a token is an input, and the next one its target
-            inputs, places = ids[places].astype(np.int32), (places + 1) % len(ids)
-            has_target = starts[starts.searchsorted(places, "right") - 1] != places
-        else:
-            inputs = np.where(starts[documents] == places, self.start_token, ids[places - 1].astype(np.int32))
-            has_target = np.ones_like(real)
-        if self.starts == "documents and sequences":
-            inputs[:, 0] = self.start_token
-        targets = np.where(has_target & self.stream.is_scored(places), ids[places].astype(np.int32), -1)
-        segment_ids = np.where(real, documents - documents[:, :1] if self.packed else 0, -1)
-        return Batch(inputs, targets, segment_ids.astype(np.int32))
 
     @property
     def ahead(self) -> int:
-        """Without a start token, each target lies one place further on."""
-        return int(self.starts == "nothing")
+        """Returns how many places further on each target lies: 1 if there is no start token, and otherwise 0."""
+        return 1 if self.starts == "nothing" else 0
+
+    def read(self, numbers: Int[np.ndarray, " batch"]) -> Batch:
+        """Returns the sequences with those numbers."""
+        places, documents, is_real = self._locate(numbers)
+        ids = self.stream.tokens["id"]
+        document_starts = self.stream.starts
+
+        if self.ahead:  # a token is an input, and the next one is its target, unless that starts a document
+            inputs = ids[places].astype(np.int32)
+            target_places = (places + 1) % len(ids)
+            has_target = document_starts[self._documents_at(target_places)] != target_places
+        else:  # a token is a target, and its input is the token before it, or the start token
+            starts_document = document_starts[documents] == places
+            inputs = np.where(starts_document, self.start_token, ids[places - 1].astype(np.int32))
+            target_places = places
+            has_target = np.ones_like(is_real)
+        if self.starts == "documents and sequences":
+            inputs[:, 0] = self.start_token
+
+        is_scored = has_target & self.stream.is_scored(target_places)
+        targets = np.where(is_scored, ids[target_places].astype(np.int32), -1)
+        segments = documents - documents[:, :1] if self.packed else 0
+        segment_ids = np.where(is_real, segments, -1).astype(np.int32)
+        return Batch(inputs, targets, segment_ids)
 
     def positions(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " tokens"]:
-        """Each real token's position in the part of its document that its sequence holds."""
-        places, documents, real = self._locate(numbers)
-        begins = np.maximum(self.stream.starts[documents], places[:, :1]) if self.packed else places[:, :1]
-        return (places - begins)[real]
+        """Returns each real token's position in the part of its document that its sequence holds."""
+        places, documents, is_real = self._locate(numbers)
+        segment_starts = places[:, :1]
+        if self.packed:
+            segment_starts = np.maximum(self.stream.starts[documents], segment_starts)
+        return (places - segment_starts)[is_real]
 
     def position_counts(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " length"]:
-        """A histogram of `positions`, at a cost that grows with the documents and not the tokens."""
+        """Returns a histogram of `positions`, at a cost that grows with the documents and not with the tokens."""
         begins = numbers.astype(np.int64) * self.length
         ends = np.minimum(begins + self.length, len(self.stream.tokens))
-        starts = self.stream.starts if self.packed else self.stream.starts[:0]
-        inside = zip(starts.searchsorted(begins, "right"), starts.searchsorted(ends), begins, ends, strict=True)
-        sizes = np.concatenate([np.diff([begin, *starts[low:high], end]) for low, high, begin, end in inside])
-        return np.bincount(sizes, minlength=self.length + 1)[:0:-1].cumsum()[::-1]
+        boundaries = self.stream.starts if self.packed else self.stream.starts[:0]
+        firsts = boundaries.searchsorted(begins, "right")
+        lasts = boundaries.searchsorted(ends)
+        segment_sizes = [
+            np.diff([begin, *boundaries[first:last], end])
+            for begin, end, first, last in zip(begins, ends, firsts, lasts, strict=True)
+        ]
+        # Position p occurs once in every segment that has more than p tokens.
+        segments_by_size = np.bincount(np.concatenate(segment_sizes), minlength=self.length + 1)[1:]
+        return segments_by_size[::-1].cumsum()[::-1]
 
     def target_bytes(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch time"]:
-        places = numbers.astype(np.int64)[:, None] * self.length + np.arange(self.length) + self.ahead
-        return self.stream.tokens["bytes"][places % len(self.stream.tokens)]
+        """Returns how many bytes of text each target stands for."""
+        target_places = (self._places(numbers) + self.ahead) % len(self.stream.tokens)
+        return self.stream.tokens["bytes"][target_places]
 
     def of_step(self, seed: int, step: int, batch: int) -> Int[np.ndarray, " batch"]:
-        """The numbers of a step's sequences."""
+        """Returns the numbers of the sequences that a training step takes."""
         return self._draw(seed, step * batch, (step + 1) * batch)
 
-    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
-        """Each pass over the data takes every sequence once, in a new order."""
-        passes, numbers = np.divmod(self.drawn.get(self.key, 0) + np.arange(begin, end), len(self))
-        for each in np.unique(passes):
-            numbers[passes == each] = _order(seed, int(each), len(self))[numbers[passes == each]]
-        return numbers
-
     def sample(self, tokens: int | None) -> Int[np.ndarray, " sequences"]:
-        """The numbers of sequences with about that many tokens, spread evenly. None is all that have a target."""
-        numbers, edges = np.arange(len(self)), self.stream.unscored
-        if len(edges):
-            firsts = numbers * self.length
-            lasts = np.minimum(firsts + self.length, len(self.stream.tokens)) - 1
-            passage = edges.searchsorted(firsts, "right")
-            numbers = numbers[(passage % 2 == 0) | (passage != edges.searchsorted(lasts, "right"))]
-        count = len(numbers) if tokens is None else min(len(numbers), -(-tokens // self.length))
+        """Returns the numbers of evenly spread sequences that hold about that many tokens.
+
+        Sequences with nothing to score are left out. With `tokens=None`, it returns all the others.
+        """
+        numbers = self._with_scored_tokens()
+        count = len(numbers)
+        if tokens is not None:
+            count = min(count, self._sequences_for(tokens))
         return numbers[np.arange(count) * len(numbers) // count]
 
-    def _locate(self, numbers: Int[np.ndarray, " batch"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each target's place in the stream, its document, and whether it is there at all."""
-        wanted = numbers.astype(np.int64)[:, None] * self.length + np.arange(self.length)
-        places = np.minimum(wanted, len(self.stream.tokens) - 1)
-        return places, self.stream.starts.searchsorted(places, "right") - 1, wanted == places
+    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
+        """Returns a slice of the order of training. Each pass over the data takes every sequence once, reshuffled."""
+        draws = self.drawn.get(self.key, 0) + np.arange(begin, end)
+        passes, indices = np.divmod(draws, len(self))
+        numbers = np.empty_like(indices)
+        for pass_number in np.unique(passes):
+            in_pass = passes == pass_number
+            numbers[in_pass] = _shuffled(seed, int(pass_number), len(self))[indices[in_pass]]
+        return numbers
+
+    def _with_scored_tokens(self) -> Int[np.ndarray, " sequences"]:
+        """Returns the numbers of the sequences that don't lie wholly inside an unscored passage."""
+        numbers = np.arange(len(self))
+        edges = self.stream.unscored
+        if len(edges) == 0:
+            return numbers
+        first_places = numbers * self.length
+        last_places = np.minimum(first_places + self.length, len(self.stream.tokens)) - 1
+        crosses_edge = edges.searchsorted(first_places, "right") != edges.searchsorted(last_places, "right")
+        return numbers[self.stream.is_scored(first_places) | crosses_edge]
+
+    def _sequences_for(self, tokens: int) -> int:
+        """Returns how many sequences it takes to hold that many tokens."""
+        return (tokens + self.length - 1) // self.length
+
+    def _places(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch time"]:
+        return numbers.astype(np.int64)[:, None] * self.length + np.arange(self.length)
+
+    def _documents_at(self, places: Int[np.ndarray, "batch time"]) -> Int[np.ndarray, "batch time"]:
+        return self.stream.starts.searchsorted(places, "right") - 1
+
+    def _locate(
+        self, numbers: Int[np.ndarray, " batch"]
+    ) -> tuple[Int[np.ndarray, "batch time"], Int[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
+        """Returns each token's place, its document, and whether it is real, and not padding past the stream's end."""
+        places = self._places(numbers)
+        is_real = places < len(self.stream.tokens)
+        places = np.minimum(places, len(self.stream.tokens) - 1)
+        return places, self._documents_at(places), is_real
 
 
 class _ExampleSequences(Sequences):
-    """What `Sequences` gives for a synthetic task: one whole example in each sequence."""
+    """Holds one whole example of a synthetic task in each sequence."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -141,67 +203,87 @@ class _ExampleSequences(Sequences):
         return np.full(self.length, len(numbers))
 
     def target_bytes(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch time"]:
-        """An answer counts as one byte."""
+        """Counts an answer as one byte."""
         return np.ones((len(numbers), self.length), int)
 
-    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
-        """Fresh examples at every step, and for every seed."""
-        return (seed << 30) + self.drawn.get(self.key, 0) + np.arange(begin, end)
-
     def sample(self, tokens: int | None) -> Int[np.ndarray, " sequences"]:
-        return np.arange(len(self) if tokens is None else min(len(self), -(-tokens // self.length)))
+        if tokens is None:
+            return np.arange(len(self))
+        return np.arange(min(len(self), self._sequences_for(tokens)))
+
+    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
+        """Gives fresh examples at every step, and for every seed."""
+        return (seed << 30) + self.drawn.get(self.key, 0) + np.arange(begin, end)
 
 
 class _MixedSequences(Sequences):
-    """What `Sequences` gives for a mix. Each comes from one source, and the sources' are numbered one after another."""
+    """Takes each sequence from one source of a mix. The sources' sequences are numbered one source after another."""
 
     @functools.cached_property
-    def _firsts(self) -> Int[np.ndarray, " sources_and_one"]:
+    def _offsets(self) -> Int[np.ndarray, " sources_and_one"]:
+        """Returns the number of each source's first sequence, and then the count of all."""
         return np.cumsum([0, *map(len, self.parts)])
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def _runs(self, numbers: Int[np.ndarray, " batch"]) -> Iterator[tuple[Sequences, np.ndarray]]:
-        """Neighbours from one source, with their numbers in it."""
-        owners = self._firsts.searchsorted(numbers, "right") - 1
-        for begin, end in itertools.pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(numbers)]):
-            owner = owners[begin] if end else 0
-            yield self.parts[owner], numbers[begin:end] - self._firsts[owner]
+        return int(self._offsets[-1])
 
     def read(self, numbers: Int[np.ndarray, " batch"]) -> Batch:
-        return Batch(*np.concatenate([part.read(own) for part, own in self._runs(numbers)], axis=1))
+        batches = [part.read(part_numbers) for part, part_numbers in self._by_source(numbers)]
+        return Batch(*(np.concatenate(arrays) for arrays in zip(*batches, strict=True)))
 
     def positions(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " tokens"]:
-        return np.concatenate([part.positions(own) for part, own in self._runs(numbers)])
+        return np.concatenate([part.positions(part_numbers) for part, part_numbers in self._by_source(numbers)])
 
     def position_counts(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " length"]:
-        return np.sum([part.position_counts(own) for part, own in self._runs(numbers)], axis=0)
+        return np.sum([part.position_counts(part_numbers) for part, part_numbers in self._by_source(numbers)], axis=0)
 
     def target_bytes(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch time"]:
-        return np.concatenate([part.target_bytes(own) for part, own in self._runs(numbers)])
-
-    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
-        before, after = apportion(self.shares, begin), apportion(self.shares, end)
-        own = [part._draw(seed, before[part.key], after[part.key]) for part in self.parts]
-        return np.concatenate([first + numbers for first, numbers in zip(self._firsts, own, strict=False)])
+        return np.concatenate([part.target_bytes(part_numbers) for part, part_numbers in self._by_source(numbers)])
 
     def sample(self, tokens: int | None) -> Int[np.ndarray, " sequences"]:
-        """In the mix's shares, as far as each source reaches."""
-        own = [part.sample(tokens and math.ceil(tokens * self.shares[part.key])) for part in self.parts]
-        return np.concatenate([first + numbers for first, numbers in zip(self._firsts, own, strict=False)])
+        """Samples the sources in the mix's shares, as far as each one reaches."""
+        samples = []
+        for part in self.parts:
+            part_tokens = None if tokens is None else math.ceil(tokens * self.shares[part.key])
+            samples.append(part.sample(part_tokens))
+        return self._renumbered(samples)
+
+    def _draw(self, seed: int, begin: int, end: int) -> Int[np.ndarray, " batch"]:
+        begins = apportion(self.shares, begin)
+        ends = apportion(self.shares, end)
+        return self._renumbered([part._draw(seed, begins[part.key], ends[part.key]) for part in self.parts])
+
+    def _by_source(self, numbers: Int[np.ndarray, " batch"]) -> Iterator[tuple[Sequences, Int[np.ndarray, " some"]]]:
+        """Yields each group of neighbours that share a source: the source's sequences, and their numbers in it."""
+        if len(numbers) == 0:
+            yield self.parts[0], numbers
+            return
+        sources = self._offsets.searchsorted(numbers, "right") - 1
+        changes = np.flatnonzero(np.diff(sources)) + 1
+        for begin, end in itertools.pairwise([0, *changes, len(numbers)]):
+            source = sources[begin]
+            yield self.parts[source], numbers[begin:end] - self._offsets[source]
+
+    def _renumbered(self, numbers_by_source: list[Int[np.ndarray, " _some"]]) -> Int[np.ndarray, " sequences"]:
+        """Turns numbers within each source into numbers within the mix."""
+        offsets = self._offsets[:-1]
+        return np.concatenate([offset + numbers for offset, numbers in zip(offsets, numbers_by_source, strict=True)])
 
 
 def apportion(shares: Mapping[str, float], count: int) -> dict[str, int]:
-    """How many of the first `count` sequences each source gives. One more sequence adds one to one source."""
-    counts, left = {}, sum(map(Fraction, shares.values()))
+    """Returns how many of the first `count` sequences each source gives. One more sequence adds one to one source."""
+    counts = {}
+    count_left = count
+    share_left = sum(map(Fraction, shares.values()))
     for key, share in shares.items():
-        counts[key] = math.floor(count * Fraction(share) / left + Fraction(1, 2))
-        count, left = count - counts[key], left - Fraction(share)
+        exact_count = count_left * Fraction(share) / share_left
+        counts[key] = math.floor(exact_count + Fraction(1, 2))
+        count_left -= counts[key]
+        share_left -= Fraction(share)
     return counts
 
 
 @functools.lru_cache(maxsize=32)
-def _order(seed: int, number: int, count: int) -> Int[np.ndarray, " sequences"]:
+def _shuffled(seed: int, pass_number: int, count: int) -> Int[np.ndarray, " sequences"]:
     # NumPy promises that this generator, unlike its default, gives the same numbers in every release.
-    return np.random.RandomState([seed, number]).permutation(count)
+    return np.random.RandomState([seed, pass_number]).permutation(count)

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from jaxattn.config.data import DataConfig
 from jaxattn.data.chunking import pieces
 from jaxattn.data.sources import Part, training_parts
-from jaxattn.data.store import digest_of, entry
+from jaxattn.data.store import cached_folder, digest_of
 from jaxattn.errors import InputError
 from jaxattn.runtime.terminal import Progress
 
@@ -18,45 +19,66 @@ log = logging.getLogger(__name__)
 _MOST_CHARACTERS = 1 << 24  # the trainer's memory grows with its sample
 
 
+class _TrainingText(NamedTuple):
+    """Stands for the start of a source, which is trained on wherever the held-out text is then cut."""
+
+    parts: list[Part]
+    characters: int
+
+
 def trained_bpe(config: DataConfig, tokens: int) -> Path:
-    """The `tokenizer.json` of one with at most that many tokens, learned from training text alone."""
-    config = [*config.earlier, config][0].replace(cache_dir=config.cache_dir)
-    sources = [_surely_trained_on(name, config) for name, source in config.sources.items() if source.weight]
+    """Returns the `tokenizer.json` of a BPE with at most that many tokens, learned from training text alone."""
+    if config.earlier:  # a model keeps the tokenizer of its first text
+        config = config.earlier[0].replace(cache_dir=config.cache_dir)
+    texts = [_training_text(name, config) for name, source in config.sources.items() if source.weight]
 
     def write(folder: Path) -> None:
-        log.info("Training a BPE on data.source")
-        tokenizer = Tokenizer(models.BPE())
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=tokens, initial_alphabet=alphabet, show_progress=False)
-        with Progress("Sampling data.source", sum(characters for _, characters in sources)) as progress:
-            sample = [text for each in sources for text in _sample(*each, _MOST_CHARACTERS // len(sources), progress)]
-            tokenizer.train_from_iterator(sample, trainer)
-        (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+        (folder / "tokenizer.json").write_text(_train(texts, tokens).to_str(), "utf-8")
 
-    words = [word for parts, characters in sources for word in (str(characters), *(part.digest for part in parts))]
-    return entry(config.cache_dir, f"{digest_of(str(tokens), *words)}-bpe", write) / "tokenizer.json"
+    identity = [str(tokens)]
+    for text in texts:
+        identity.append(str(text.characters))
+        identity += [part.digest for part in text.parts]
+    return cached_folder(config.cache_dir, f"{digest_of(*identity)}-bpe", write) / "tokenizer.json"
 
 
-def _surely_trained_on(name: str, config: DataConfig) -> tuple[list[Part], int]:
-    """A source's parts, and how many characters come before the cuts, each of which is at most 4 x `held_out`."""
-    parts, source = training_parts(name, config), config.sources[name]
+def _training_text(name: str, config: DataConfig) -> _TrainingText:
+    parts = training_parts(name, config)
     if any(part.token_file for part in parts):
         raise InputError("a token file is already tokenised; set data.tokenizer to the tokenizer that made it")
+    # Each held-out text that isn't given is cut from the end, and takes at most four times `held_out` of the source.
+    source = config.sources[name]
     cuts = [source.validation, source.test].count(None)
-    return parts, int(sum(part.size for part in parts) * (1 - 4 * cuts * config.held_out))
+    training_share = 1 - 4 * cuts * config.held_out
+    return _TrainingText(parts, int(sum(part.size for part in parts) * training_share))
 
 
-def _sample(parts: list[Part], characters: int, most: int, progress: Progress) -> Iterator[str]:
-    """Spread evenly over that many characters from the start."""
-    seen = taken = 0
-    for *_, piece in pieces(parts):
-        if seen >= characters:
+def _train(texts: list[_TrainingText], tokens: int) -> Tokenizer:
+    log.info("Training a BPE on data.source")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=tokens, initial_alphabet=alphabet, show_progress=False)
+    with Progress("Sampling data.source", sum(text.characters for text in texts)) as progress:
+        sample: list[str] = []
+        for text in texts:
+            sample.extend(_sample(text, _MOST_CHARACTERS // len(texts), progress))
+        tokenizer.train_from_iterator(sample, trainer)
+    return tokenizer
+
+
+def _sample(text: _TrainingText, budget: int, progress: Progress) -> Iterator[str]:
+    """Yields pieces that are spread evenly over the text, and have about `budget` characters in all, at most."""
+    seen = 0
+    taken = 0
+    for piece in pieces(text.parts):
+        if seen >= text.characters:
             return
-        piece = piece[: characters - seen]
-        if taken * characters <= seen * most:
-            taken += len(piece)
-            yield piece
-        seen += len(piece)
-        progress.advance(len(piece))
+        candidate = piece.text[: text.characters - seen]
+        is_within_budget = taken * text.characters <= seen * budget
+        if is_within_budget:
+            taken += len(candidate)
+            yield candidate
+        seen += len(candidate)
+        progress.advance(len(candidate))

@@ -8,50 +8,64 @@ import numpy as np
 from jaxattn.config.data import TASKS, DataConfig
 from jaxattn.config.run import StepConfig
 from jaxattn.data.batches import Sequences
-from jaxattn.data.examples import Examples
-from jaxattn.data.held_out import Splitter, Text, decontaminate
+from jaxattn.data.held_out import Splits, Splitter, decontaminate
 from jaxattn.data.store import digest_of
 from jaxattn.data.token_cache import Stream
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
-from jaxattn.tasks.draws import SPLITS
+from jaxattn.tasks.task import Examples
+
+_UNIGRAM_SAMPLE_TOKENS = 1 << 24
 
 
 class Corpus(NamedTuple):
+    """Holds a run's training, validation and test tokens, and the tokenizer that made them."""
+
     train: Stream
     validation: Stream
     test: Stream
     tokenizer: Tokenizer
     metric: Literal["bits_per_byte", "loss", "accuracy"] = "bits_per_byte"  # what runs on it are ranked by
     earlier: Mapping[str, Stream] = {}  # what earlier stages and runs train on, by their `training_text`
-    sources: Mapping[str, Text] = {}  # by name
+    sources: Mapping[str, Splits] = {}  # by name
 
     @property
     def digests(self) -> dict[str, str]:
-        own = {"train": self.train.digest, "validation": self.validation.digest, "test": self.test.digest}
-        return own | ({"earlier": digest_of(*(each.digest for each in self.earlier.values()))} if self.earlier else {})
+        digests = {"train": self.train.digest, "validation": self.validation.digest, "test": self.test.digest}
+        if self.earlier:
+            digests["earlier"] = digest_of(*(stream.digest for stream in self.earlier.values()))
+        return digests
 
     def of_stage(self, config: DataConfig) -> "Corpus":
+        """Returns the corpus with the training text of the stage that has this config."""
         return self._replace(train=self.earlier.get(config.training_text, self.train))
 
     @property
-    def scored_apart(self) -> Mapping[str, Text]:
-        """The sources, if they have more test texts than the one that the whole corpus has."""
-        return self.sources if {text.test.digest for text in self.sources.values()} - {self.test.digest} else {}
+    def scored_apart(self) -> Mapping[str, Splits]:
+        """Returns the sources to score one by one. There are none if each has the whole corpus's test text."""
+        if all(source.test.digest == self.test.digest for source in self.sources.values()):
+            return {}
+        return self.sources
 
     @property
     def scoring(self) -> str:
-        """A digest of how the held-out tokens are scored. It is empty if all are, and in the usual way."""
+        """Returns a digest of how the held-out tokens are scored. It is empty if all are, and in the usual way."""
         if self.test.examples and self.validation.examples:
-            tasks = self.test.examples.tasks
-            return "" if tasks == self.validation.examples.tasks else digest_of(repr(tasks))
+            test_tasks = self.test.examples.tasks
+            if test_tasks == self.validation.examples.tasks:
+                return ""
+            return digest_of(repr(test_tasks))
+
         unscored = [part.unscored.tobytes().hex() for _, part in (*self.validation.parts, *self.test.parts)]
-        return digest_of(self.metric, *unscored) if any(unscored) or self.metric == "loss" else ""
+        if any(unscored) or self.metric == "loss":
+            return digest_of(self.metric, *unscored)
+        return ""
 
     @property
     def notes(self) -> list[str]:
-        """What a user should know of the scores."""
+        """Returns what a user should know about the scores."""
         notes = []
-        if share := self.test.unscored_share:
+        share = self.test.unscored_share
+        if share:
             notes.append(f"{share:.1%} of the test text is in long passages that were trained on, and is not scored.")
         if self.metric == "loss":
             lost = max(self.validation.lost, self.test.lost)
@@ -59,46 +73,69 @@ class Corpus(NamedTuple):
         return notes
 
     def sequences(self, split: str, config: StepConfig) -> Sequences:
-        length = (split == "test" and getattr(config, "test_length", None)) or config.length
+        """Returns the split's sequences, at the length that the config sets for it."""
+        length = config.length
+        if split == "test":
+            length = getattr(config, "test_length", None) or config.length
         return Sequences(getattr(self, split), length, self.tokenizer.start, config.packed, self.tokenizer.starts)
 
 
 def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+    """Returns the corpus that the config describes, and tokenises whatever the cache lacks."""
     if config.source in TASKS:
-        return _task(config)
+        return _task_corpus(config)
     tokenizer = tokenizer or tokenizer_for(config)
-    trained, sources, splitter = dict[str, Stream](), dict[str, Text](), Splitter(tokenizer, config.cache_dir)
-    for number, data in enumerate([*config.earlier, config]):
-        if data.keep_held_out and number:
-            trained[data.training_text] = splitter.all_for_training(data)
+
+    splitter = Splitter(tokenizer, config.cache_dir)
+    trained_on: dict[str, Stream] = {}  # by `training_text`
+    sources: dict[str, Splits] = {}
+    for index, data in enumerate([*config.earlier, config]):
+        if data.keep_held_out and index > 0:
+            trained_on[data.training_text] = splitter.all_for_training(data)
         else:
-            whole, own = splitter.split(data)
-            trained[data.training_text], sources = whole.train, sources | own
+            mix, new_sources = splitter.split(data)
+            trained_on[data.training_text] = mix.train
+            sources.update(new_sources)
 
-    whole, *apart = decontaminate([whole, *sources.values()], list(trained.values()), config)
-    sources = {name: text for name, text in zip(sources, apart, strict=True) if text.test.unscored_share < 1}
-    is_kept = whole.validation.keeps_its_text and whole.test.keeps_its_text
-    whole = whole._replace(train=trained.pop(config.training_text))
-    return Corpus(*whole, tokenizer, "bits_per_byte" if is_kept else "loss", trained, sources)
+    mix, *clean_sources = decontaminate([mix, *sources.values()], list(trained_on.values()), config)
+    scorable_sources = {
+        name: source for name, source in zip(sources, clean_sources, strict=True) if source.test.unscored_share < 1
+    }
+    is_lossless = mix.validation.keeps_its_text and mix.test.keeps_its_text
+    train = trained_on.pop(config.training_text)
+    return Corpus(
+        train,
+        mix.validation,
+        mix.test,
+        tokenizer,
+        metric="bits_per_byte" if is_lossless else "loss",
+        earlier=trained_on,
+        sources=scorable_sources,
+    )
 
 
-def _task(config: DataConfig) -> Corpus:
-    tokenizer, settings = tokenizer_for(config), sorted(config.task.items())
+def _task_corpus(config: DataConfig) -> Corpus:
+    tokenizer = tokenizer_for(config)
+    settings = sorted(config.task.items())
 
     def stream(split: str) -> Stream:
-        digest = digest_of(repr((config.source, settings, split)))
-        examples = Examples(config.tasks(split), split)
-        return Stream(np.empty(0, tokenizer.record), np.zeros(1, np.int64), digest, examples, name=config.source)
+        return Stream(
+            tokens=np.empty(0, tokenizer.record),
+            starts=np.zeros(1, np.int64),
+            digest=digest_of(repr((config.source, settings, split))),
+            examples=Examples(config.tasks(split), split),
+            name=config.source,
+        )
 
-    train, validation, test = map(stream, SPLITS)
-    earlier = {each.training_text: _task(each).train for each in config.earlier if each.source in TASKS}
-    return Corpus(train, validation, test, tokenizer, "accuracy", earlier)
+    earlier = {data.training_text: _task_corpus(data).train for data in config.earlier if data.source in TASKS}
+    return Corpus(stream("train"), stream("validation"), stream("test"), tokenizer, metric="accuracy", earlier=earlier)
 
 
 def unigram_bits_per_byte(stream: Stream) -> float:
-    """The entropy of the stream's tokens, each taken alone: what a model that ignores context could reach."""
+    """Returns the entropy of the stream's tokens, each taken alone: what a model that ignores context could reach."""
     if stream.mix:
         return sum(share * unigram_bits_per_byte(part) for share, part in stream.mix)
-    sample = stream.tokens[: 1 << 24]
-    counts = np.unique(sample["id"], return_counts=True)[1]
-    return float(-(counts * np.log2(counts / len(sample))).sum() / sample["bytes"].sum())
+    sample = stream.tokens[:_UNIGRAM_SAMPLE_TOKENS]
+    _, counts = np.unique(sample["id"], return_counts=True)
+    bits = -(counts * np.log2(counts / len(sample))).sum()
+    return float(bits / sample["bytes"].sum())

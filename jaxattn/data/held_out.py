@@ -1,5 +1,6 @@
 """Splits sources into training, validation and test text that don't overlap."""
 
+import itertools
 import logging
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, UInt64
 
 from jaxattn.config.data import DataConfig
-from jaxattn.data.overlap import without_overlap
+from jaxattn.data.overlap import mark_overlap
 from jaxattn.data.sources import find_parts, training_parts
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.data.tokenizer import Tokenizer
@@ -15,164 +16,230 @@ from jaxattn.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_HASHES_AT_ONCE, _TABLE_BITS = 1 << 22, 24
-_HELD_OUT = "validation", "test"
+_HASHES_AT_ONCE = 1 << 22
+_FILTER_BITS = 24
 
 
-class Text(NamedTuple):
+class Splits(NamedTuple):
     train: Stream
     validation: Stream
     test: Stream
 
 
 class Splitter:
-    """Whichever of a source's `validation` and `test` isn't given is cut from its end."""
+    """Tokenises and splits sources. Whichever of `validation` and `test` isn't given is cut from a source's end."""
 
     def __init__(self, tokenizer: Tokenizer, cache_dir: str | None) -> None:
-        self._tokenizer, self._cache_dir = tokenizer, cache_dir
-        self._cut: dict[str, Stream] = {}  # what was left for training, by the digest of the whole
+        self._tokenizer = tokenizer
+        self._cache_dir = cache_dir
+        self._left_for_training: dict[str, Stream] = {}  # by the digest of the source before it was cut
 
-    def split(self, data: DataConfig) -> tuple[Text, dict[str, Text]]:
-        """The whole mix, and each of its sources."""
+    def split(self, data: DataConfig) -> tuple[Splits, dict[str, Splits]]:
+        """Returns the splits of the whole mix, and those of each source by its name."""
         data = data.replace(cache_dir=self._cache_dir)
-        texts = {name: self._text(name, data) for name in data.sources}
-        weights = [source.weight for source in data.sources.values()]
-        whole = Text(
-            *(Stream.mixed(list(zip(weights, each, strict=True))) for each in zip(*texts.values(), strict=True))
-        )
-        for split in _HELD_OUT if data.mix else ():
-            if getattr(data, split):
-                whole = whole._replace(**{split: self._given(f"data.{split}", getattr(data, split), whole.train, data)})
-        return whole, texts
+        sources = {name: self._split_source(name, data) for name in data.sources}
+
+        def mixed(split: str) -> Stream:
+            return Stream.mixed([(entry.weight, getattr(sources[name], split)) for name, entry in data.sources.items()])
+
+        mix = Splits(mixed("train"), mixed("validation"), mixed("test"))
+        # Beside a mix, `data.validation` and `data.test` take the place of the mix of the sources' held-out texts.
+        if data.mix and data.validation:
+            mix = mix._replace(validation=self._read_held_out("data.validation", data.validation, mix.train, data))
+        if data.mix and data.test:
+            mix = mix._replace(test=self._read_held_out("data.test", data.test, mix.train, data))
+        return mix, sources
 
     def all_for_training(self, data: DataConfig) -> Stream:
-        """But for what has already been held out of the same text."""
-        data, weighted = data.replace(cache_dir=self._cache_dir), []
+        """Returns the mix with nothing held out, except what `split` has already held out of the same text."""
+        data = data.replace(cache_dir=self._cache_dir)
+        weighted = []
         for name, source in data.sources.items():
-            whole = self._whole(name, data)
-            weighted.append((source.weight, _for_training(self._cut.get(whole.digest, whole), name, data)))
+            stream = self._read_source(name, data)
+            stream = self._left_for_training.get(stream.digest, stream)
+            weighted.append((source.weight, _for_training(stream, name, data)))
         return Stream.mixed(weighted)
 
-    def _whole(self, name: str, data: DataConfig) -> Stream:
+    def _split_source(self, name: str, data: DataConfig) -> Splits:
+        source = data.sources[name]
+        stream = self._read_source(name, data)
+        validation_key = data.key_of(name, "validation")
+        test_key = data.key_of(name, "test")
+        paths = {validation_key: source.validation, test_key: source.test}
+
+        keys_to_cut = [key for key, path in paths.items() if not path]
+        train, held_out = _cut_from_end(stream, keys_to_cut, data.key_of(name, "source"), data)
+        self._left_for_training[stream.digest] = train
+        for key, path in paths.items():
+            if path:
+                held_out[key] = self._read_held_out(key, path, train, data.alone(name))
+
+        validation = _for_scoring(held_out[validation_key], name, data)
+        test = _for_scoring(held_out[test_key], name, data)
+        return Splits(_for_training(train, name, data), validation, test)
+
+    def _read_source(self, name: str, data: DataConfig) -> Stream:
         return tokenised(data.key_of(name, "source"), training_parts(name, data), self._tokenizer, data.alone(name))
 
-    def _text(self, name: str, data: DataConfig) -> Text:
-        source, whole = data.sources[name], self._whole(name, data)
-        keys = {data.key_of(name, split): getattr(source, split) for split in _HELD_OUT}
-        train, held_out = _split(whole, [key for key in keys if not keys[key]], data.key_of(name, "source"), data)
-        self._cut[whole.digest] = train
-        held_out |= {key: self._given(key, path, train, data.alone(name)) for key, path in keys.items() if path}
-        validation, test = (_long_documents(held_out[key], name, data) or held_out[key] for key in keys)
-        return Text(_for_training(train, name, data), validation._replace(name=name), test._replace(name=name))
-
-    def _given(self, key: str, path: str, train: Stream, data: DataConfig) -> Stream:
+    def _read_held_out(self, key: str, path: str, train: Stream, data: DataConfig) -> Stream:
+        """Returns the held-out text that the user gave, without the documents that are also in `train`."""
         stream = tokenised(key, find_parts(key, path, data), self._tokenizer, data)
-        repeated = np.any([_among(stream.hashes, part.hashes) for _, part in train.parts], axis=0)
-        return _without(repeated, stream, key, data)
+        is_repeat = np.any([_is_among(stream.hashes, part.hashes) for _, part in train.parts], axis=0)
+        return _without_repeats(is_repeat, stream, key, data)
 
 
 def _long_documents(stream: Stream, name: str, data: DataConfig) -> Stream | None:
+    """Returns the documents that have the source's `min_tokens`, or None if there are none."""
     is_long = stream.sizes >= (data.sources[name].min_tokens or 0)
-    return stream if is_long.all() else stream.only(is_long, data.cache_dir) if is_long.any() else None
+    if is_long.all():
+        return stream
+    if not is_long.any():
+        return None
+    return stream.only(is_long, data.cache_dir)
 
 
 def _for_training(stream: Stream, name: str, data: DataConfig) -> Stream:
-    if (long := _long_documents(stream, name, data)) is None:
+    long_documents = _long_documents(stream, name, data)
+    if long_documents is None:
         raise InputError(
             f"{data.key_of(name, 'min_tokens')}={data.sources[name].min_tokens} leaves nothing to train on: "
             f"the longest document has {stream.sizes.max():,} tokens"
         )
-    return long._replace(name=name)
+    return long_documents._replace(name=name)
 
 
-def decontaminate(texts: list[Text], trained: list[Stream], config: DataConfig) -> list[Text]:
-    """Nothing that was trained on is scored, and nothing is chosen on a passage of a test text.
+def _for_scoring(stream: Stream, name: str, data: DataConfig) -> Stream:
+    """Returns the long documents, or all of them if none is long."""
+    long_documents = _long_documents(stream, name, data)
+    if long_documents is None:
+        return stream._replace(name=name)
+    return long_documents._replace(name=name)
 
-    The first text is the one that ranks, so each of its sources must keep something to score.
+
+def decontaminate(texts: list[Splits], trained_on: list[Stream], config: DataConfig) -> list[Splits]:
+    """Marks passages as unscored, so that none that was trained on is scored, and nothing is chosen on a test text.
+
+    Runs are ranked by the first of `texts`, so each of its sources must keep something to score.
     """
-    if config.overlap_bytes is None:
+    overlap_bytes = config.overlap_bytes
+    if overlap_bytes is None:
         return texts
-    validation, test = _by_digest([text.validation for text in texts]), _by_digest([text.test for text in texts])
+    validation = _parts_by_digest([text.validation for text in texts])
+    test = _parts_by_digest([text.test for text in texts])
     marked = validation | test
-    for other in _by_digest(trained).values():
-        marked |= zip(
-            marked, without_overlap([*marked.values()], other, config.overlap_bytes, config.cache_dir), strict=True
-        )
-    for other in test.values() if (chosen_on := sorted(validation.keys() - test.keys())) else ():
-        streams = without_overlap([marked[key] for key in chosen_on], other, config.overlap_bytes, config.cache_dir)
-        marked |= zip(chosen_on, streams, strict=True)
+
+    def mark(digests: list[str], other: Stream) -> None:
+        streams = mark_overlap([marked[digest] for digest in digests], other, overlap_bytes, config.cache_dir)
+        marked.update(zip(digests, streams, strict=True))
+
+    for training_stream in _parts_by_digest(trained_on).values():
+        mark(list(marked), training_stream)
+    validation_only = sorted(validation.keys() - test.keys())
+    if validation_only:
+        for test_stream in test.values():
+            mark(validation_only, test_stream)
 
     def with_marks(stream: Stream) -> Stream:
-        mix = tuple((share, marked[part.digest]) for share, part in stream.mix)
-        return stream._replace(mix=mix) if mix else marked[stream.digest]
+        if not stream.mix:
+            return marked[stream.digest]
+        return stream._replace(mix=tuple((share, marked[part.digest]) for share, part in stream.mix))
 
-    texts = [Text(text.train, with_marks(text.validation), with_marks(text.test)) for text in texts]
-    for split in reversed(_HELD_OUT):
-        for part in (part for _, part in getattr(texts[0], split).parts if part.unscored_share == 1):
-            others = "the training text" + " or the test text" * (split == "validation")
-            raise InputError(
-                f"all of the {split} text is in long passages of {others}; set "
-                f"{config.key_of(part.name, split)} to other text, or to score it even so, data.overlap_bytes=none"
-            )
+    texts = [Splits(text.train, with_marks(text.validation), with_marks(text.test)) for text in texts]
+    _check_something_is_scored(texts[0].test, "test", "the training text", config)
+    _check_something_is_scored(texts[0].validation, "validation", "the training text or the test text", config)
     return texts
 
 
-def _by_digest(streams: list[Stream]) -> dict[str, Stream]:
-    return {part.digest: part for stream in streams for _, part in stream.parts}
+def _check_something_is_scored(stream: Stream, split: str, overlaps_with: str, config: DataConfig) -> None:
+    for _, part in stream.parts:
+        if part.unscored_share == 1:
+            raise InputError(
+                f"all of the {split} text is in long passages of {overlaps_with}; set "
+                f"{config.key_of(part.name, split)} to other text, or to score it even so, data.overlap_bytes=none"
+            )
 
 
-def _split(stream: Stream, keys: list[str], source: str, config: DataConfig) -> tuple[Stream, dict[str, Stream]]:
-    """What is left to train on, and a held-out stream for each key."""
+def _parts_by_digest(streams: list[Stream]) -> dict[str, Stream]:
+    parts = {}
+    for stream in streams:
+        for _, part in stream.parts:
+            parts[part.digest] = part
+    return parts
+
+
+def _cut_from_end(
+    stream: Stream, keys: list[str], source_key: str, config: DataConfig
+) -> tuple[Stream, dict[str, Stream]]:
+    """Cuts a held-out stream for each key from the end. Returns what is left to train on, and those streams."""
     if not keys:
         return stream, {}
-    total, share = len(stream.tokens), config.held_out
-    size = int(total * share)
+    total = len(stream.tokens)
+    size = int(total * config.held_out)
     if size < 1:
         raise InputError(
-            f"{source} has only {total} tokens, too few to hold out a share of {share:g}; "
+            f"{source_key} has only {total} tokens, too few to hold out a share of {config.held_out:g}; "
             f"add text, raise data.held_out or set {' and '.join(keys)}"
         )
 
-    def cut_before(end: int) -> int:
-        """Between documents, unless that makes the held-out text four times too large or too small."""
-        sizes = end - stream.starts[stream.starts.searchsorted(end - size * 4) :]
-        fitting = sizes[sizes >= size / 4]
-        return end - int(fitting[np.abs(fitting - size).argmin()] if len(fitting) else size)
-
     edges = [total]
     for _ in keys:
-        edges.insert(0, cut_before(edges[0]))
-    # A held-out document counts only if it is the corpus's first with its text.
-    assert stream.hashes is not None
-    tail = stream.documents(edges[0], total)
-    repeated = np.ones(len(stream.starts), bool)
-    repeated[tail.start + np.unique(stream.hashes[tail], return_index=True)[1]] = False
-    repeated[tail] |= _among(stream.hashes[tail], stream.hashes[: tail.start])
+        edges.insert(0, _start_of_held_out(stream, edges[0], size))
+    training_end = edges[0]
+    is_repeat = _repeats_after(stream, training_end)
 
-    def held_out(key: str, begin: int, end: int) -> Stream:
+    held_out = {}
+    for key, (begin, end) in zip(keys, itertools.pairwise(edges), strict=True):
         name = f"the {key.removeprefix('data.')} text"
-        return _without(repeated[stream.documents(begin, end)], stream.cut(begin, end), name, config)
+        held_out[key] = _without_repeats(is_repeat[stream.documents(begin, end)], stream.cut(begin, end), name, config)
+    return stream.cut(0, training_end), held_out
 
-    return stream.cut(0, edges[0]), {key: held_out(key, *edges[at : at + 2]) for at, key in enumerate(keys)}
+
+def _start_of_held_out(stream: Stream, end: int, size: int) -> int:
+    """Returns where to cut, so that about `size` tokens lie before `end`.
+
+    The cut is between two documents, unless that makes the held-out text four times too large or too small.
+    """
+    earliest_document = stream.starts.searchsorted(end - size * 4)
+    possible_sizes = end - stream.starts[earliest_document:]
+    possible_sizes = possible_sizes[possible_sizes >= size / 4]
+    if len(possible_sizes) == 0:
+        return end - size
+    nearest = np.abs(possible_sizes - size).argmin()
+    return end - int(possible_sizes[nearest])
 
 
-def _among(
+def _repeats_after(stream: Stream, begin: int) -> Bool[np.ndarray, " documents"]:
+    """Says of each document that reaches past `begin` whether an earlier one has the same text. The rest get True."""
+    assert stream.hashes is not None
+    tail = stream.documents(begin, len(stream.tokens))
+    _, first_occurrences = np.unique(stream.hashes[tail], return_index=True)
+    is_repeat = np.ones(len(stream.starts), bool)
+    is_repeat[tail.start + first_occurrences] = False
+    is_repeat[tail] |= _is_among(stream.hashes[tail], stream.hashes[: tail.start])
+    return is_repeat
+
+
+def _is_among(
     hashes: UInt64[np.ndarray, " few"] | None, others: UInt64[np.ndarray, " many"] | None
 ) -> Bool[np.ndarray, " few"]:
     assert hashes is not None and others is not None
     # Every start of a run does this, so a table of the hashes' first bits spares most of a corpus the search.
-    maybe, shift = np.zeros(1 << _TABLE_BITS, bool), np.uint64(64 - _TABLE_BITS)
-    maybe[hashes >> shift] = True
-    parts = np.array_split(others, len(others) // _HASHES_AT_ONCE + 1)
-    return np.isin(hashes, np.concatenate([part[maybe[part >> shift]] for part in parts]))
+    shift = np.uint64(64 - _FILTER_BITS)
+    may_match = np.zeros(1 << _FILTER_BITS, bool)
+    may_match[hashes >> shift] = True
+    chunks = np.array_split(others, len(others) // _HASHES_AT_ONCE + 1)
+    candidates = np.concatenate([chunk[may_match[chunk >> shift]] for chunk in chunks])
+    return np.isin(hashes, candidates)
 
 
-def _without(repeated: Bool[np.ndarray, " documents"], stream: Stream, name: str, config: DataConfig) -> Stream:
-    if not repeated.any():
+def _without_repeats(
+    is_repeat: Bool[np.ndarray, " documents"], stream: Stream, name: str, config: DataConfig
+) -> Stream:
+    if not is_repeat.any():
         return stream
-    if repeated.all():
+    if is_repeat.all():
         raise InputError(
             f"every document of {name} repeats one in data.source; set data.validation and data.test to other text"
         )
-    log.info("Leaving out %d of the %d documents of %s, which repeat others", repeated.sum(), len(repeated), name)
-    return stream.only(~repeated, config.cache_dir)
+    log.info("Leaving out %d of the %d documents of %s, which repeat others", is_repeat.sum(), len(is_repeat), name)
+    return stream.only(~is_repeat, config.cache_dir)

@@ -1,10 +1,11 @@
-"""The documents in one file, by its format."""
+"""Reads the documents in one file, by its format."""
 
 import contextlib
 import csv
 import io
 import itertools
 import json
+import operator
 import re
 import shutil
 import tempfile
@@ -19,66 +20,85 @@ from jaxattn.data import compression
 from jaxattn.data.records import field_of, no_text, text_of
 from jaxattn.errors import InputError
 
-# In chunks, so that a huge one is never in memory whole. A token file's are arrays of ids.
+# A document comes in chunks, so that a huge one is never in memory whole. A token file's chunks are arrays of ids.
 Document = Iterable[str] | Iterable[np.ndarray]
-TOKEN_FORMATS = "bin", "npy"
+# Each record comes after its place in the file, which messages name.
+Records = Iterator[tuple[str, Any]]
 
-_EXTENSIONS: dict[Format, str] = {
-    "text": ".txt .text .md .rst",
-    "jsonl": ".jsonl .ndjson .jl .jsonlines .ldjson",
-    "json": ".json",
-    "csv": ".csv",
-    "tsv": ".tsv .tab",
-    "parquet": ".parquet .pq .parq",
-    "arrow": ".arrow .arrows .feather",
-    "bin": ".bin",
-    "npy": ".npy",
+TOKEN_FORMATS = ("bin", "npy")
+
+_EXTENSIONS: dict[Format, tuple[str, ...]] = {
+    "text": (".txt", ".text", ".md", ".rst"),
+    "jsonl": (".jsonl", ".ndjson", ".jl", ".jsonlines", ".ldjson"),
+    "json": (".json",),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "parquet": (".parquet", ".pq", ".parq"),
+    "arrow": (".arrow", ".arrows", ".feather"),
+    "bin": (".bin",),
+    "npy": (".npy",),
 }
+_ARCHIVE_EXTENSIONS = (".tar", ".tgz", ".zip")
 _CHUNK = 1 << 20
-# llm.c starts a token file with 256 int32s: one of these numbers, a version and the count of tokens.
-_HEADER_BYTES, _HEADER_DTYPES = 1024, {20240520: "uint16", 20240801: "uint32"}
+# llm.c starts a token file with 256 int32s: one of these magic numbers, a version and the count of tokens.
+_HEADER_DTYPES = {20240520: "uint16", 20240801: "uint32"}
+_HEADER_BYTES = 1024
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class WrongEncoding(InputError):
-    """Its message lacks the remedy, which depends on what other files are read."""
+    """A file is not text in `data.encoding`. The caller adds the remedy, which depends on what else is read."""
 
 
 def format_of(path: Path, config: DataConfig) -> Format:
-    """`data.format`, or what the extension beneath any compression says."""
+    """Returns `data.format` if it is set, and otherwise the format that the extension beneath any compression names."""
     if config.format:
         return config.format
-    suffixes = [
-        suffix.lower() for suffix in (path.with_suffix("") if compression.is_compressed(path) else path).suffixes
-    ]
-    known = [next((name for name in _EXTENSIONS if each in _EXTENSIONS[name].split()), None) for each in suffixes]
-    if known and known[-1]:
-        return known[-1]
-    if suffixes[-1:] in ([".tar"], [".tgz"], [".zip"]):
+    uncompressed = path.with_suffix("") if compression.is_compressed(path) else path
+    extensions = [suffix.lower() for suffix in uncompressed.suffixes]
+    last_extension = extensions[-1] if extensions else ""
+
+    file_format = _format_named_by(last_extension)
+    if file_format:
+        return file_format
+    if last_extension in _ARCHIVE_EXTENSIONS:
         raise InputError(f"{path} is an archive; unpack it, and name the folder")
-    if config.text_field or set(known) - {None, "text"}:
+    name_suggests_records = any(_format_named_by(extension) not in (None, "text") for extension in extensions)
+    if config.text_field or name_suggests_records:
         raise InputError(f"{path} may hold records, but its name doesn't say how; set data.format, as to jsonl or text")
     return "text"
 
 
+def _format_named_by(extension: str) -> Format | None:
+    for file_format, extensions in _EXTENSIONS.items():
+        if extension in extensions:
+            return file_format
+    return None
+
+
 def file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
-    form = format_of(path, config)
-    with _reading(path), path.open("rb") as file:
+    """Yields the file's documents. Read each to its end before taking the next."""
+    file_format = format_of(path, config)
+    with _naming_errors(path), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
-    if form == "text":
-        numbered = _separated(_read(_text_chunks, path, config), config.separator)
-        yield from ((text for _, text in own) for _, own in itertools.groupby(numbered, lambda pair: pair[0]))
-    elif form == "bin":
+
+    if file_format == "text":
+        numbered_chunks = _separated(_read(_text_chunks, path, config), config.separator)
+        for _, document in itertools.groupby(numbered_chunks, key=operator.itemgetter(0)):
+            yield (chunk for _, chunk in document)
+    elif file_format == "bin":
         yield _read(_bin_chunks, path, config)
-    elif form == "npy":
+    elif file_format == "npy":
         yield from _read(_npy_documents, path, config)
     else:
-        yield from ([text_of(record, place, config)] for place, record in _read(_RECORDS[form], path, config))
+        for place, record in _read(_RECORD_READERS[file_format], path, config):
+            yield [text_of(record, place, config)]
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _naming_errors(path: Path) -> Iterator[None]:
+    """Turns an error of the disk or of a decompressor into one that names the file."""
     try:
         yield
     except compression.ERRORS as error:
@@ -88,12 +108,14 @@ def _reading(path: Path) -> Iterator[None]:
 def _read[T](
     reader: Callable[[IO[bytes], Path, DataConfig], Iterator[T]], path: Path, config: DataConfig
 ) -> Iterator[T]:
-    with _reading(path), compression.open_bytes(path) as file:
+    """Opens and decompresses the file, and yields what `reader` makes of it."""
+    with _naming_errors(path), compression.open_bytes(path) as file:
         yield from reader(file, path, config)
 
 
 @contextlib.contextmanager
 def _seekable(file: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
+    """Gives the file itself, or if it is compressed, a temporary copy of its contents."""
     if not compression.is_compressed(path):
         yield file
         return
@@ -103,20 +125,28 @@ def _seekable(file: IO[bytes], path: Path) -> Iterator[IO[bytes]]:
         yield unpacked
 
 
+# Plain text
+
+
 def _decoded(file: IO[bytes], path: Path, encoding: str, read: Callable[[IO[str]], str]) -> Iterator[str]:
-    """With no byte-order mark, and with `\\n` for every line end."""
-    line, first = 1, True
+    """Yields the file's text, one `read` at a time, with no byte-order mark and with `\\n` for every line end."""
+    line = 1
+    is_first = True
     try:
         # Escaping a bad byte, and failing to encode it, finds its line; a strict decoder would not say.
         with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
-            while chunk := read(text):
+            for chunk in iter(lambda: read(text), ""):
                 chunk.encode()
-                if first and "\0" in chunk[:256]:  # a binary file or UTF-16, either of which can be valid UTF-8
-                    raise UnicodeError
-                yield chunk.removeprefix("\ufeff") if first else chunk
-                line, first = line + chunk.count("\n"), False
+                if is_first:
+                    if "\0" in chunk[:256]:  # a binary file or UTF-16, either of which can be valid UTF-8
+                        raise UnicodeError
+                    chunk = chunk.removeprefix("\ufeff")
+                    is_first = False
+                yield chunk
+                line += chunk.count("\n")
     except UnicodeError as error:
-        line += chunk.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+        if isinstance(error, UnicodeEncodeError):
+            line += chunk.count("\n", 0, error.start)
         raise WrongEncoding(f"{path}, line {line}: not {encoding} text") from None
 
 
@@ -129,131 +159,200 @@ def _text_chunks(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[st
 
 
 def _separated(chunks: Iterator[str], separator: str | None) -> Iterator[tuple[int, str]]:
-    """Each with the number of its document. A separator's line goes, with the line end before it."""
+    """Yields the text in chunks, each after the number of its document.
+
+    A line that holds only the separator ends a document. That line is dropped, and so is the line end before it.
+    """
     if separator is None:
-        yield from ((0, chunk) for chunk in chunks)
+        for chunk in chunks:
+            yield 0, chunk
         return
-    line, number, rest, skipped = re.compile(f"\n{re.escape(separator)}(?=\n)"), 0, "\n", 1
-    for chunk, is_last in itertools.chain(zip(chunks, itertools.repeat(False)), [("\n", True)]):
-        *ended, rest = line.split(rest + chunk)
-        for text in ended:
+
+    # The pattern wants a line end on both sides, so one is put before the file, and one after it.
+    separator_line = re.compile(f"\n{re.escape(separator)}(?=\n)")
+    pending = "\n"
+    number = 0
+    skipped = 1  # a document's first character is the line end after a separator, or the one put before the file
+    for next_chunk in itertools.chain(chunks, [None]):
+        pending += "\n" if next_chunk is None else next_chunk
+        *document_ends, pending = separator_line.split(pending)
+        for text in document_ends:
             yield number, text[skipped:]
-            number, skipped = number + 1, 1  # the line end after a separator, or the one put before the file
-        # The end may be the start of a separator's line.
-        cut = len(rest) - 1 if is_last else max(len(rest) - len(separator) - 1, 0)
-        if cut:
-            yield number, rest[skipped:cut]
-            rest, skipped = rest[cut:], 0
+            number += 1
+            skipped = 1
+
+        # Until the file is over, the last characters may be the start of a separator's line.
+        held_back = 1 if next_chunk is None else len(separator) + 1
+        certain = len(pending) - held_back
+        if certain > 0:
+            yield number, pending[skipped:certain]
+            pending = pending[certain:]
+            skipped = 0
 
 
-Records = Iterator[tuple[str, Any]]  # each with its place
+# Records
 
 
 def _json_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    """A `.json` file may hold an object a line, too."""
-    lines, may_be_whole = _lines(file, path, config), format_of(path, config) == "json"
+    """Reads an object from each line. A `.json` file may instead be one value, which its first line shows."""
+    lines = _lines(file, path, config)
+    may_be_one_value = format_of(path, config) == "json"
     for number, line in enumerate(lines, 1):
-        line = line.removeprefix("\ufeff")  # files joined with `cat` keep theirs
+        line = line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
         if not line or line.isspace():
             continue
-        if may_be_whole and (line.lstrip().startswith("[") or not line.rstrip().endswith("}")):
-            whole = _json(line + "".join(lines), path, number, "it must be an array of objects, or one object a line")
-            for place, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
-                yield f"{path}, record {place}", record
+        if may_be_one_value and not _may_be_one_object(line):
+            rule = "it must be an array of objects, or one object a line"
+            value = _parse_json(line + "".join(lines), path, number, rule)
+            records = value if isinstance(value, list) else [value]
+            for record_number, record in enumerate(records, 1):
+                yield f"{path}, record {record_number}", record
         else:
-            yield f"{path}, line {number}", _json(line.rstrip("\n"), path, number, "each line must be one object")
-        may_be_whole = False
+            yield f"{path}, line {number}", _parse_json(line.rstrip("\n"), path, number, "each line must be one object")
+        may_be_one_value = False
 
 
-def _json(text: str, path: Path, first_line: int, rule: str) -> Any:
+def _may_be_one_object(line: str) -> bool:
+    return not line.lstrip().startswith("[") and line.rstrip().endswith("}")
+
+
+def _parse_json(text: str, path: Path, first_line: int, rule: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise InputError(f"{path}, line {line}: not JSON ({cause}); {rule}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg}); {rule}") from None
+    except (ValueError, RecursionError) as error:  # a number with too many digits, or nesting that is too deep
+        raise InputError(f"{path}, line {first_line}: not JSON ({error}); {rule}") from None
 
 
 def _table_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    """Python's reader, unlike Arrow's, can refuse a stray quote."""
-    form, lines = format_of(path, config), _lines(file, path, config)
-    first = next((line for line in lines if line.strip()), "")
+    """Reads CSV or TSV with Python's reader, which unlike Arrow's can refuse a stray quote."""
+    file_format = format_of(path, config)
+    field = field_of(config)
+    lines = _lines(file, path, config)
+    header_line = next((line for line in lines if line.strip()), "")
     csv.field_size_limit(2**31 - 1)
-    # Where a comma is the decimal mark, spreadsheets save with semicolons. The right one finds the column.
-    delimiters = ",;\t" if form == "csv" else "\t"
-    fitting = [each for each in delimiters if field_of(config) in next(csv.reader([first], delimiter=each))]
-    quoting: Any = csv.QUOTE_NONE if form == "unquoted-tsv" else csv.QUOTE_MINIMAL
-    delimiter = fitting[0] if fitting else max(delimiters, key=first.count)
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, quoting=quoting, strict=True)
+
+    # Where a comma is the decimal mark, spreadsheets save with semicolons. The right delimiter finds the column.
+    delimiters = ",;\t" if file_format == "csv" else "\t"
+    fitting = [delimiter for delimiter in delimiters if field in _cells(header_line, delimiter)]
+    delimiter = fitting[0] if fitting else max(delimiters, key=header_line.count)
+    quoting: Any = csv.QUOTE_NONE if file_format == "unquoted-tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(itertools.chain([header_line], lines), delimiter=delimiter, quoting=quoting, strict=True)
     try:
-        if (header := next(rows)) and not fitting:
+        header = next(rows)
+        if header and not fitting:
             raise no_text(str(path), config, f"columns: {', '.join(header)}")
-        if header.count(field_of(config)) > 1:
-            raise InputError(f"{path} has several columns named {field_of(config)!r}; rename all but one")
-        for row in filter(None, rows):
+        if header.count(field) > 1:
+            raise InputError(f"{path} has several columns named {field!r}; rename all but one")
+        for row in rows:
+            if not row:
+                continue
             if len(row) != len(header):
                 raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
             yield f"{path}, line {rows.line_num}", dict(zip(header, row, strict=True))
     except csv.Error as error:
-        remedy = "; if its quotes are only text, set data.format=unquoted-tsv" if form == "tsv" else ""
-        raise InputError(f"{path}, line {rows.line_num}: not {form.upper()} ({error}){remedy}") from None
+        message = f"{path}, line {rows.line_num}: not {file_format.upper()} ({error})"
+        if file_format == "tsv":
+            message += "; if its quotes are only text, set data.format=unquoted-tsv"
+        raise InputError(message) from None
 
 
-def _arrow_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    import pyarrow.ipc
-    import pyarrow.parquet
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter))
 
-    def column(names: list[str]) -> list[str]:
-        if found := [name for name in (field_of(config), field_of(config).partition(".")[0]) if name in names]:
-            return found[:1]
-        raise no_text(str(path), config, f"columns: {', '.join(names)}")
 
-    def batches(file: IO[bytes]) -> Iterator[Any]:
-        if form == "parquet":  # these two settings keep a huge row group from being read whole
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
-            return table.iter_batches(64, columns=column(table.schema_arrow.names), use_threads=False)
-        is_stream = file.read(6) != b"ARROW1"  # as Hugging Face's datasets writes
-        file.seek(0)
-        reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
-        whole = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        return (batch.select(column(reader.schema.names)) for batch in whole)
+def _columnar_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
+    """Reads the text's column, and no other, of a Parquet or Arrow file."""
+    import pyarrow
 
-    form = format_of(path, config)
+    file_format = format_of(path, config)
+    read_batches = _parquet_batches if file_format == "parquet" else _arrow_batches
     with _seekable(file, path) as file:
         try:
-            for number, record in enumerate((record for batch in batches(file) for record in batch.to_pylist()), 1):
+            records = itertools.chain.from_iterable(batch.to_pylist() for batch in read_batches(file, path, config))
+            for number, record in enumerate(records, 1):
                 yield f"{path}, row {number}", record
         except (pyarrow.ArrowException, UnicodeError) as error:
-            raise InputError(f"{path} can't be read as {form.capitalize()}: {error}") from None
+            raise InputError(f"{path} can't be read as {file_format.capitalize()}: {error}") from None
 
 
-_RECORDS = {
-    **dict.fromkeys(("jsonl", "json"), _json_records),
-    **dict.fromkeys(("csv", "tsv", "unquoted-tsv"), _table_records),
-    **dict.fromkeys(("parquet", "arrow"), _arrow_records),
+def _parquet_batches(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    # These two settings keep a huge row group from being read whole.
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
+    column = _text_column(table.schema_arrow.names, path, config)
+    return table.iter_batches(64, columns=[column], use_threads=False)
+
+
+def _arrow_batches(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Any]:
+    import pyarrow.ipc
+
+    is_stream = file.read(6) != b"ARROW1"  # as Hugging Face's datasets writes
+    file.seek(0)
+    if is_stream:
+        reader = pyarrow.ipc.open_stream(file)
+        batches = reader
+    else:
+        reader = pyarrow.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    for batch in batches:
+        yield batch.select([_text_column(reader.schema.names, path, config)])
+
+
+def _text_column(columns: list[str], path: Path, config: DataConfig) -> str:
+    """Returns the column that holds the text: the one with the field's whole name, or with its first part."""
+    field = field_of(config)
+    for name in (field, field.partition(".")[0]):
+        if name in columns:
+            return name
+    raise no_text(str(path), config, f"columns: {', '.join(columns)}")
+
+
+_RECORD_READERS = {
+    "jsonl": _json_records,
+    "json": _json_records,
+    "csv": _table_records,
+    "tsv": _table_records,
+    "unquoted-tsv": _table_records,
+    "parquet": _columnar_records,
+    "arrow": _columnar_records,
 }
 
 
+# Token files
+
+
 def _bin_chunks(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[np.ndarray]:
-    data, count = file.read(_CHUNK), 0
-    declared, promised = _HEADER_DTYPES.get(int.from_bytes(data[:4], "little")), int.from_bytes(data[8:12], "little")
-    dtype = np.dtype(declared or config.bin_dtype).newbyteorder("<")
-    data = data[_HEADER_BYTES:] if declared else data
+    """Reads bare token ids, which may follow llm.c's header."""
+    data = file.read(_CHUNK)
+    magic_number = int.from_bytes(data[:4], "little")
+    declared_count = int.from_bytes(data[8:12], "little")
+    has_header = magic_number in _HEADER_DTYPES
+    dtype = np.dtype(_HEADER_DTYPES.get(magic_number, config.bin_dtype)).newbyteorder("<")
+    if has_header:
+        data = data[_HEADER_BYTES:]
+
+    count = 0
     while data:
-        if len(data) % dtype.itemsize and not declared:
+        if len(data) % dtype.itemsize and not has_header:
             raise InputError(f"{path} is not a whole number of {dtype.name} tokens; set data.bin_dtype")
         ids = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         if len(ids) >= 64 and ids.any() and not ids[1::2].any():
             raise InputError(f"{path} is not {dtype.name} tokens, as every second one is 0; set data.bin_dtype")
         if len(ids):
             yield ids
-        data, count = file.read(_CHUNK), count + len(ids)
-    if declared and count != promised:
-        problem = "is cut short" if count < promised else "runs on past its end"
-        raise InputError(f"{path} {problem}: its header says {promised:,} tokens, and it holds {count:,}")
+        count += len(ids)
+        data = file.read(_CHUNK)
+
+    if has_header and count != declared_count:
+        problem = "is cut short" if count < declared_count else "runs on past its end"
+        raise InputError(f"{path} {problem}: its header says {declared_count:,} tokens, and it holds {count:,}")
 
 
 def _npy_documents(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Iterator[np.ndarray]]:
-    """Each row of a matrix starts a document."""
+    """Reads a vector or a matrix of token ids. Each row of a matrix starts a document."""
     with _seekable(file, path) as file:
         try:
             array = np.lib.format.open_memmap(file.name, "r")
@@ -263,7 +362,7 @@ def _npy_documents(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[
             raise InputError(
                 f"{path} holds {array.dtype} of shape {array.shape}, not a vector or a matrix of token ids"
             )
-        if array.size and not 0 <= array.min() <= array.max() < 2**32:
+        if array.size and (array.min() < 0 or array.max() >= 2**32):
             raise InputError(f"{path} holds numbers from {array.min()} to {array.max()}, which are not token ids")
         for row in np.atleast_2d(array):
             yield (row[begin : begin + _CHUNK].astype("<u4") for begin in range(0, len(row), _CHUNK))

@@ -21,17 +21,17 @@ def cache_root(cache_dir: str | None) -> Path:
     return Path(cache_dir or user_cache(), f"tokens-v{_LAYOUT}").expanduser().absolute()
 
 
-def entry(cache_dir: str | None, name: str, write: Callable[[Path], object]) -> Path:
-    """The folder of that name, which `write` fills if nobody has yet."""
+def cached_folder(cache_dir: str | None, name: str, write: Callable[[Path], object]) -> Path:
+    """Returns the cache's folder of that name. If no process has filled it yet, `write` does."""
     folder = cache_root(cache_dir) / name
     if cache_dir is None:
         make_private()
-    if _is_whole(folder):  # without the lock, so that a finished cache may be read-only
+    if _is_complete(folder):  # without the lock, so that a finished cache may be read-only
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
+            if not _is_complete(folder):
                 _build(folder, write)
     except OSError as error:
         raise OSError(f"can't make {folder}: {error}; data.cache_dir moves the cache") from error
@@ -39,13 +39,14 @@ def entry(cache_dir: str | None, name: str, write: Callable[[Path], object]) -> 
 
 
 def _build(folder: Path, write: Callable[[Path], object]) -> None:
+    """Fills a folder beside the real one, and renames it once all its files are on the disk."""
     partial = folder.with_suffix(".partial")
-    for remains in (folder, partial):
-        shutil.rmtree(remains, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         write(partial)
-        (partial / ".sizes").write_text(_sizes(partial))
+        (partial / ".sizes").write_text(_file_sizes(partial))
         for path in partial.iterdir():
             with path.open("ab") as file:
                 os.fsync(file)
@@ -54,10 +55,14 @@ def _build(folder: Path, write: Callable[[Path], object]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _sizes(folder: Path) -> str:
+def _file_sizes(folder: Path) -> str:
     return repr(sorted((path.name, path.stat().st_size) for path in folder.glob("[!.]*")))
 
 
-def _is_whole(folder: Path) -> bool:
-    """Clusters purge old scratch files one by one, and copies get cut short."""
-    return (folder / ".sizes").is_file() and (folder / ".sizes").read_text() == _sizes(folder)
+def _is_complete(folder: Path) -> bool:
+    """Says whether every file has the size that it was written with.
+
+    Clusters purge old scratch files one by one, and copies get cut short.
+    """
+    written_sizes = folder / ".sizes"
+    return written_sizes.is_file() and written_sizes.read_text() == _file_sizes(folder)

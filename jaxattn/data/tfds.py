@@ -14,49 +14,70 @@ from jaxattn.errors import Absent, InputError, unknown
 
 
 def is_prepared(folder: Path) -> bool:
+    """Says whether tensorflow-datasets has prepared a data set in this folder."""
     return (folder / "dataset_info.json").is_file() and (folder / "features.json").is_file()
 
 
 def name_and_split(source: str) -> tuple[str, str]:
-    """From `NAME` or `FOLDER`, then perhaps `@SPLIT`."""
-    name, at, split = source.rpartition("@")
-    return (name, split) if at and not Path(source).expanduser().is_dir() else (source, "train")
+    """Takes `NAME@SPLIT` or `FOLDER@SPLIT` apart. Without a split, it is `train`."""
+    if "@" not in source or Path(source).expanduser().is_dir():
+        return source, "train"
+    name, _, split = source.rpartition("@")
+    return name, split
 
 
 def open_prepared(key: str, source: str, config: DataConfig) -> tuple[Path, Callable[[], Iterator[Document]]]:
-    """The data set's folder, and what reads the split."""
+    """Returns the data set's folder, and a function that reads the documents of the split."""
     name, split = name_and_split(source)
     builder = _builder(key, name)
-    for part in split.split("+"):
-        if (whole := part.partition("[")[0].strip()) not in (*builder.info.splits, "all"):
-            raise unknown(f"split of {name}", whole, builder.info.splits)
-    try:
-        shards = builder.info.splits[split].file_instructions
-    except (ValueError, KeyError, AssertionError) as error:
-        raise InputError(f"{key}: can't read {split!r} of {name!r}: {_first_line(error)}") from None
-    form = builder.info.file_format.value if builder.info.file_format else "tfrecord"
-    if form not in _READERS:
-        raise InputError(f"{key}: {name!r} is in {form} files; prepare it again as one of {', '.join(_READERS)}")
+    shards = _shards(key, name, split, builder)
+    file_format = builder.info.file_format.value if builder.info.file_format else "tfrecord"
+    if file_format not in _READERS:
+        raise InputError(f"{key}: {name!r} is in {file_format} files; prepare it again as one of {', '.join(_READERS)}")
 
     def documents() -> Iterator[Document]:
-        # TFDS's own data sources can't read TFRecord, and take no notice of a slice of Parquet files.
-        number, in_utf8 = 0, config.replace(encoding="utf-8")
+        utf8_config = config.replace(encoding="utf-8")
+        number = 0
         for shard in shards:
-            count, before = shard.examples_in_shard - shard.skip if shard.take < 0 else shard.take, number
             try:
-                for data in itertools.islice(_READERS[form](shard.filename), shard.skip, shard.skip + count):
-                    yield [
-                        text_of(builder.info.features.deserialize_example_np(data), f"{name}, record {number}", in_utf8)
-                    ]
+                for serialised in _shard_records(shard, file_format):
+                    record = builder.info.features.deserialize_example_np(serialised)
+                    yield [text_of(record, f"{name}, record {number}", utf8_config)]
                     number += 1
-                if number - before < count:
-                    raise EOFError("it has fewer records than dataset_info.json says")
             except InputError:
                 raise
             except Exception as error:  # each format's library has errors of its own
                 raise InputError(f"{shard.filename} can't be read: {_first_line(error)}") from None
 
     return Path(builder.data_dir), documents
+
+
+def _shards(key: str, name: str, split: str, builder: Any) -> list[Any]:
+    """Returns which records of which files make up a split, such as `train[:10%]+test`."""
+    splits = builder.info.splits
+    for term in split.split("+"):
+        split_name = term.partition("[")[0].strip()
+        if split_name not in (*splits, "all"):
+            raise unknown(f"split of {name}", split_name, splits)
+    try:
+        return splits[split].file_instructions
+    except (ValueError, KeyError, AssertionError) as error:
+        raise InputError(f"{key}: can't read {split!r} of {name!r}: {_first_line(error)}") from None
+
+
+def _shard_records(shard: Any, file_format: str) -> Iterator[bytes]:
+    """Yields the serialised records that a split takes from one file.
+
+    TFDS's own data sources can't read TFRecord, and take no notice of a slice of Parquet files.
+    """
+    takes_the_rest = shard.take < 0
+    expected = shard.examples_in_shard - shard.skip if takes_the_rest else shard.take
+    count = 0
+    for serialised in itertools.islice(_READERS[file_format](shard.filename), shard.skip, shard.skip + expected):
+        yield serialised
+        count += 1
+    if count < expected:
+        raise EOFError("it has fewer records than dataset_info.json says")
 
 
 def _array_records(path: str) -> Iterator[bytes]:
@@ -80,11 +101,16 @@ def _parquet_records(path: str) -> Iterator[bytes]:
 
 
 def _tf_records(path: str) -> Iterator[bytes]:
-    """Each is its length, a checksum, its bytes and another checksum."""
+    """Reads a TFRecord file. A record is 8 bytes of length, 4 of checksum, the data, and 4 more of checksum."""
     with Path(path).open("rb") as file:
-        while len(head := file.read(12)) == 12:
-            data = file.read(min(int.from_bytes(head[:8], "little"), 1 << 31))
-            if len(file.read(4)) == 4:
+        while True:
+            header = file.read(12)
+            if len(header) < 12:
+                return
+            length = int.from_bytes(header[:8], "little")
+            data = file.read(min(length, 1 << 31))  # a damaged length could ask for any amount of memory
+            checksum = file.read(4)
+            if len(checksum) == 4:
                 yield data
 
 
@@ -92,6 +118,7 @@ _READERS = {"array_record": _array_records, "parquet": _parquet_records, "tfreco
 
 
 def _builder(key: str, name: str) -> Any:
+    """Returns the read-only builder of a data set, which `name` gives by its folder or by its name."""
     from google.protobuf.json_format import ParseError
     from tensorflow_datasets import builder_from_directory
     from tensorflow_datasets.core.read_only_builder import builder_from_files  # `tfds.builder` may ask Google's bucket

@@ -1,4 +1,4 @@
-"""Text to tokens and back: as UTF-8 bytes, or through a `tokenizers` tokenizer."""
+"""Turns text into tokens and back: as UTF-8 bytes, or through a `tokenizers` tokenizer."""
 
 import functools
 import json
@@ -16,6 +16,7 @@ from tokenizers import decoders
 from jaxattn.config.data import TASKS, DataConfig
 from jaxattn.data import decoding
 from jaxattn.data.bpe import trained_bpe
+from jaxattn.data.chunking import Piece
 from jaxattn.errors import InputError, missing_path
 
 # What the start token comes before. With "nothing", a document's first token has no context and isn't scored.
@@ -23,13 +24,13 @@ Starts = Literal["documents", "documents and sequences", "nothing"]
 
 
 class Tokenizer:
-    """A model's way from text to tokens and back. `Tokenizer()` gives UTF-8 bytes.
+    """Turns a model's text into tokens, and back. `Tokenizer()` gives UTF-8 bytes.
 
     Attributes:
         vocab_size: How many ids a model needs.
         text_ids: How many of them, from 0 on, stand for text.
         start: The token from which a document's first token is predicted.
-        stop_tokens: Those that end generation.
+        stop_tokens: The tokens that end generation.
     """
 
     def __init__(self, subwords: tokenizers.Tokenizer | None = None) -> None:
@@ -37,144 +38,165 @@ class Tokenizer:
         self._published_start: list[int] | None = None  # a published model's empty prompt
         self.stop_tokens: Sequence[int] = ()
         self.starts: Starts = "documents"
-        # The start token follows those of text. No UTF-8 text holds the byte 255.
-        self.start = self.text_ids = max(subwords.get_vocab().values()) + 1 if subwords else 255
-        self.vocab_size = (self.text_ids // 64 + 1) * 64  # matrix units want a round size
+        self.text_ids = 255  # no UTF-8 text holds the byte 255
         # Each cached token keeps the size of its text, so that bits per byte are exact for any stretch of tokens.
         self.record = np.dtype([("id", "u1"), ("bytes", "u1")])
         self.json = ""  # what a run stores to get its tokenizer back
         if subwords:
-            # Settings meant for single inputs would cut or pad a corpus, and "<s>" in a document is only text.
-            subwords.no_truncation()
-            subwords.no_padding()
-            subwords.encode_special_tokens = True
-            if getattr(subwords.model, "dropout", None):  # it would give other tokens each time
-                subwords.model.dropout = None
-            self.record = np.dtype([("id", "<u2" if self.text_ids <= 1 << 16 else "<u4"), ("bytes", "<u2")])
+            _configure_for_a_corpus(subwords)
+            self.text_ids = max(subwords.get_vocab().values()) + 1
+            id_dtype = "<u2" if self.text_ids <= 1 << 16 else "<u4"
+            self.record = np.dtype([("id", id_dtype), ("bytes", "<u2")])
             self.json = subwords.to_str()
+        self.start = self.text_ids  # the start token follows those of text
+        self.vocab_size = (self.text_ids // 64 + 1) * 64  # matrix units want a round size
 
     @classmethod
     def published(cls, subwords: tokenizers.Tokenizer, bos: list[int], eos: list[int]) -> "Tokenizer":
-        """A published model has no room for a start token of ours, so one of its own serves."""
-        self, probe = cls(subwords), subwords.encode("a")
-        leads = probe.special_tokens_mask[:1] == [1] and probe.sequence_ids[0] is None  # it starts every text with one
-        self.start = probe.ids[0] if leads else [*bos, *eos, 0][0]
-        self.starts = "documents and sequences" if leads else "nothing"
-        self.vocab_size, self.stop_tokens, self._published_start = self.text_ids, eos, bos
-        return self
+        """Wraps a published model's tokenizer. The model has no room for our start token, so one of its own serves."""
+        tokenizer = cls(subwords)
+        sample = subwords.encode("a")
+        starts_every_text = sample.special_tokens_mask[:1] == [1] and sample.sequence_ids[0] is None
+        if starts_every_text:
+            tokenizer.start = sample.ids[0]
+            tokenizer.starts = "documents and sequences"
+        else:
+            special_tokens = [*bos, *eos]
+            tokenizer.start = special_tokens[0] if special_tokens else 0
+            tokenizer.starts = "nothing"
+        tokenizer.vocab_size = tokenizer.text_ids
+        tokenizer.stop_tokens = eos
+        tokenizer._published_start = bos
+        return tokenizer
 
     @classmethod
     def of_a_task(cls, vocab_size: int) -> "Tokenizer":
-        """A synthetic task's vocabulary, which stands for no text."""
-        self = cls()
-        self.vocab_size, self.start, self.text_ids = vocab_size, 0, 0
-        return self
+        """Returns a synthetic task's vocabulary, which stands for no text."""
+        tokenizer = cls()
+        tokenizer.vocab_size = vocab_size
+        tokenizer.start = 0
+        tokenizer.text_ids = 0
+        return tokenizer
 
     def encode(self, text: str, *, start: bool = False) -> list[int]:
-        """The text's tokens. With `start`, they begin a document as the model's training text did."""
+        """Returns the text's tokens. With `start`, they begin a document as the model's training text did."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text isn't UTF-8 at character {error.start + 1}") from None
         if self._published_start is None:
-            return [self.start] * start + self.encode_plain(text)
-        ids = self._as_published.encode(text, add_special_tokens=start).ids or self._published_start * start
-        is_doubled = start and self.starts != "nothing" and ids[:2] == [self.start] * 2  # the text has its own
-        return ids[1:] if is_doubled else ids
+            ids = self.encode_plain(text)
+            return [self.start, *ids] if start else ids
+
+        ids = self._prompt_encoder.encode(text, add_special_tokens=start).ids
+        if not start:
+            return ids
+        if not ids:
+            ids = list(self._published_start)
+        text_has_its_own_start = self.starts != "nothing" and ids[:2] == [self.start, self.start]
+        return ids[1:] if text_has_its_own_start else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The tokens' text. Ids that stand for none are left out."""
+        """Returns the tokens' text. Ids that stand for no text are left out."""
         self._check_has_text()
-        kept = [token for token in map(int, ids) if 0 <= token < self.text_ids]
-        if (spelling := self._token_bytes) is None:
-            return bytes(kept).decode(errors="replace")
-        return b"".join(map(spelling.after, [None, *kept], kept)).decode(errors="replace")
+        tokens = [token for token in map(int, ids) if 0 <= token < self.text_ids]
+        token_bytes = self._token_bytes
+        if token_bytes is None:
+            data = bytes(tokens)
+        else:
+            previous_tokens = [None, *tokens[:-1]]
+            data = b"".join(map(token_bytes.after, previous_tokens, tokens))
+        return data.decode(errors="replace")
 
     def decoder(self, prompt: Sequence[int]) -> decoding.Decoder:
-        """From each token after the prompt to the text that it completes."""
+        """Returns a function that takes each token after the prompt, and gives the text which that token completes."""
         return decoding.decoder(self._token_bytes, [token for token in prompt if token < self.text_ids])
 
-    @functools.cached_property
-    def _token_bytes(self) -> decoding.TokenBytes | None:
-        return decoding.TokenBytes(self._subwords) if self._subwords else None
+    def encode_plain(self, text: str) -> list[int]:
+        """Returns the tokens that the text has in a corpus: no token is added, and none is special."""
+        (tokens,) = self.records([text])
+        return tokens["id"].tolist()
 
     def records(self, texts: list[str]) -> list[np.ndarray]:
-        """For the token cache: each text's ids, with their sizes in bytes."""
+        """Returns each text's tokens as the token cache keeps them: an `id`, and the size of its text in `bytes`."""
         self._check_has_text()
         if not self._subwords:
             return [records(np.frombuffer(text.encode(), np.uint8), 1, self.record) for text in texts]
-        pairs = zip(texts, self._subwords.encode_batch(texts, add_special_tokens=False), strict=True)
-        return [records(encoding.ids, _sizes(text, encoding), self.record) for text, encoding in pairs]
+        encodings = self._subwords.encode_batch(texts, add_special_tokens=False)
+        return [
+            records(encoding.ids, _bytes_per_token(text, encoding), self.record)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
 
-    def continued(self, texts: list[tuple[str, str]]) -> tuple[list[np.ndarray], bool]:
-        """`records` of pieces, each given with the characters before it; and whether those made a difference.
+    def records_of_pieces(self, pieces: list[Piece]) -> tuple[list[np.ndarray], bool]:
+        """Returns the `records` of pieces of documents, and whether any piece needed the characters before it.
 
-        Some tokenizers put a word mark before every text, which belongs only at the start of a document.
+        Some tokenizers put a word mark before every text, which belongs only at the start of a document. So such a
+        piece is encoded after the characters that precede it, whose tokens are then dropped.
         """
-        contexts = [before if before and self._is_marked(before, text[:64]) else "" for before, text in texts]
-        runs = self.records([before + text for before, (_, text) in zip(contexts, texts, strict=True)])
-        for number, before in enumerate(contexts):
-            if before:
-                runs[number] = runs[number][len(self.encode_plain(before)) :]
-        return runs, any(contexts)
+        contexts = [piece.before if self._needs_context(piece) else "" for piece in pieces]
+        chunks = self.records([context + piece.text for context, piece in zip(contexts, pieces, strict=True)])
+        for index, context in enumerate(contexts):
+            if context:
+                context_tokens = len(self.encode_plain(context))
+                chunks[index] = chunks[index][context_tokens:]
+        return chunks, any(contexts)
 
-    def encode_plain(self, text: str) -> list[int]:
-        return self.records([text])[0]["id"].tolist()
+    def _needs_context(self, piece: Piece) -> bool:
+        """Says whether the piece starts with other tokens alone than it does after the characters before it."""
+        if not piece.before:
+            return False
+        opening = piece.text[:64]
+        context = self.encode_plain(piece.before)
+        alone = self.encode_plain(opening)
+        together = self.encode_plain(piece.before + opening)
+        if together[: len(context)] != context:  # a token spans the cut, so the context's tokens can't be dropped
+            return False
+        after_context = together[len(context) :]
+        return len(after_context) > 0 and after_context != alone
 
-    def _is_marked(self, before: str, text: str) -> bool:
-        first, alone, joined = map(self.encode_plain, (before, text, before + text))
-        return joined[: len(first)] == first and joined[len(first) :] not in (alone, [])
-
-    def lost_characters(self, texts: list[str], runs: list[np.ndarray]) -> int:
-        """How many of the texts' characters their tokens don't give back. Unicode's equivalent spellings are alike."""
+    def lost_characters(self, texts: list[str], chunks: list[np.ndarray]) -> int:
+        """Counts the texts' characters that their tokens don't give back. Unicode's equivalent spellings are alike."""
         if not self._subwords:
             return 0
+        ids = [chunk["id"].tolist() for chunk in chunks]
+        decoded_texts = self._round_trip_decoder.decode_batch(ids, skip_special_tokens=False)
         lost = 0
-        for text, back in zip(
-            texts, self._reversing.decode_batch([run["id"].tolist() for run in runs], False), strict=True
-        ):
-            if text != back and text.removeprefix(" ") != back.removeprefix(" "):
-                given, kept = (Counter(unicodedata.normalize("NFC", each.removeprefix(" "))) for each in (text, back))
-                lost += (given - kept).total()
+        for text, decoded in zip(texts, decoded_texts, strict=True):
+            text = text.removeprefix(" ")
+            decoded = decoded.removeprefix(" ")
+            if text != decoded:
+                lost += (_character_counts(text) - _character_counts(decoded)).total()
         return lost
 
     @functools.cached_property
-    def _reversing(self) -> tokenizers.Tokenizer:
-        """A file may lack a decoder, though its tokens spell the text. An unknown token spells nothing."""
-        copy = tokenizers.Tokenizer.from_str(self.json)
-        decoder, steps = copy.decoder, str([copy.normalizer, copy.pre_tokenizer])
-        if decoder is None:
-            spaces = decoders.Replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
-            words = [decoders.WordPiece(cleanup=False)] if "Whitespace" in steps or "Bert" in steps else []
-            decoder = (
-                decoders.ByteLevel()
-                if "ByteLevel" in steps
-                else decoders.Sequence([spaces, decoders.ByteFallback(), *words])
-            )
-        unknown = [decoders.Replace(str(copy.id_to_token(self.unknown)), "")] if self.unknown is not None else []
-        copy.decoder = decoders.Sequence([*unknown, decoder])
-        return copy
-
-    @functools.cached_property
     def unknown(self) -> int | None:
-        """The token that stands for any text that has none."""
+        """Returns the token that stands for any text that has no token, if there is one."""
         if not self._subwords:
             return None
         model = json.loads(self.json)["model"]
-        return self._subwords.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        if model.get("unk_token"):
+            return self._subwords.token_to_id(model["unk_token"])
+        return model.get("unk_id")
 
     def token_sizes(self) -> np.ndarray:
-        """For token files, which come without their text: each id's size in bytes."""
+        """Returns each id's size in bytes. Token files need that, since they come without their text."""
         self._check_has_text()
         if not self._subwords:
             return np.ones(self.vocab_size, np.uint8)
-        vocab, sizes = self._subwords.get_vocab(), np.zeros(self.text_ids, np.uint16)
+        vocab = self._subwords.get_vocab()
+        ids = list(vocab.values())
+        sizes = np.zeros(self.text_ids, np.uint16)
         if "ByteLevel" in str(json.loads(self.json)["decoder"]):  # it spells each byte with one character
-            sizes[list(vocab.values())] = [len(token) for token in vocab]
-        else:  # a second copy shows the space that a decoder drops from the start of a text
-            once, twice = (self._subwords.decode_batch([[id] * n for id in vocab.values()], False) for n in (1, 2))
-            for (token, id), one, two in zip(vocab.items(), once, twice, strict=True):
-                sizes[id] = 1 if re.fullmatch("<0x..>", token) else len(two.encode()) - len(one.encode())
+            sizes[ids] = [len(spelling) for spelling in vocab]
+            return sizes
+
+        # A token's second copy shows the space that a decoder drops from the start of a text.
+        singles = self._subwords.decode_batch([[token] for token in ids], skip_special_tokens=False)
+        doubles = self._subwords.decode_batch([[token, token] for token in ids], skip_special_tokens=False)
+        for (spelling, token), single, double in zip(vocab.items(), singles, doubles, strict=True):
+            is_one_byte = re.fullmatch("<0x..>", spelling)
+            sizes[token] = 1 if is_one_byte else len(double.encode()) - len(single.encode())
         return sizes
 
     def id_of(self, token: str) -> int | None:
@@ -182,20 +204,43 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
-        """Those that no text gives."""
-        added = self._subwords.get_added_tokens_decoder() if self._subwords else {}
-        return {id: token.content for id, token in added.items() if token.special and id != self.unknown}
+        """Returns the spelling of each token that no text gives, by its id."""
+        if not self._subwords:
+            return {}
+        added_tokens = self._subwords.get_added_tokens_decoder()
+        return {id: token.content for id, token in added_tokens.items() if token.special and id != self.unknown}
 
     def framing_tokens(self) -> set[int]:
-        """Those that the tokenizer, or its published model, puts before or after a text."""
+        """Returns the tokens that the tokenizer, or its published model, puts before or after a text."""
         if not self._subwords:
             return {self.start}
-        return {*self._subwords.encode("").ids, *(self._published_start or ()), *self.stop_tokens[:1]}
+        tokens = set(self._subwords.encode("").ids)
+        tokens.update(self._published_start or ())
+        tokens.update(self.stop_tokens[:1])
+        return tokens
 
     @functools.cached_property
-    def _as_published(self) -> tokenizers.Tokenizer:
-        """In a prompt, unlike in a corpus, "<s>" is the special token."""
+    def _token_bytes(self) -> decoding.TokenBytes | None:
+        return decoding.TokenBytes(self._subwords) if self._subwords else None
+
+    @functools.cached_property
+    def _prompt_encoder(self) -> tokenizers.Tokenizer:
+        """Returns a copy of the tokenizer for prompts. There, unlike in a corpus, "<s>" is the special token."""
         return tokenizers.Tokenizer.from_str(self.json)
+
+    @functools.cached_property
+    def _round_trip_decoder(self) -> tokenizers.Tokenizer:
+        """Returns a copy of the tokenizer that gives back all the text that its tokens spell.
+
+        A file may lack a decoder, though its tokens spell the text. An unknown token spells nothing.
+        """
+        copy = tokenizers.Tokenizer.from_str(self.json)
+        steps: list[decoders.Decoder] = []
+        if self.unknown is not None:
+            steps.append(decoders.Replace(str(copy.id_to_token(self.unknown)), ""))
+        steps.append(_inferred_decoder(copy) if copy.decoder is None else copy.decoder)
+        copy.decoder = decoders.Sequence(steps)
+        return copy
 
     def _check_has_text(self) -> None:
         if not self.text_ids:
@@ -203,23 +248,31 @@ class Tokenizer:
 
 
 def tokenizer_for(config: DataConfig, stored: Path | None = None) -> Tokenizer:
-    """The one that `config` asks for. A run's comes from `stored`: its folder, or the `tokenizer.json` in that."""
+    """Returns the tokenizer that `config` asks for.
+
+    Args:
+        stored: Where a run keeps its copy: its folder, or the `tokenizer.json` in that.
+    """
     if config.source in TASKS:
         return Tokenizer.of_a_task(config.task_vocab_size)
     if stored and config.tokenizer != "bytes":
         return load_tokenizer(str(stored.absolute()))
-    if config.tokenizer.startswith("bpe:"):  # its size includes the start token
-        return load_tokenizer(str(trained_bpe(config, int(config.tokenizer.removeprefix("bpe:")) - 1)))
+    if config.tokenizer.startswith("bpe:"):
+        vocab_size = int(config.tokenizer.removeprefix("bpe:"))
+        path = trained_bpe(config, vocab_size - 1)  # the size includes the start token
+        return load_tokenizer(str(path))
     return load_tokenizer(config.tokenizer)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a `tokenizer.json` or its folder, or a name on the Hugging Face Hub."""
+    """Loads `bytes`, a `tokenizer.json` or its folder, or a name on the Hugging Face Hub."""
     if name == "bytes":
         return Tokenizer()
     path = Path(name).expanduser()
-    path = path / "tokenizer.json" if path.is_dir() else path
-    if not path.exists() and (path.suffix.lower() == ".json" or path.is_absolute()):
+    if path.is_dir():
+        path = path / "tokenizer.json"
+    is_meant_as_path = path.suffix.lower() == ".json" or path.is_absolute()
+    if is_meant_as_path and not path.exists():
         raise missing_path("data.tokenizer", path)
     try:
         if path.exists():
@@ -233,15 +286,43 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dtype) -> np.ndarray:
-    run = np.empty(len(ids), record)
-    run["id"], run["bytes"] = ids, sizes
-    return run
+    """Packs token ids and their sizes in bytes into one array of the dtype `record`."""
+    tokens = np.empty(len(ids), record)
+    tokens["id"] = ids
+    tokens["bytes"] = sizes
+    return tokens
 
 
-def _sizes(text: str, encoding: tokenizers.Encoding) -> np.ndarray:
-    """Shares the text's bytes among its tokens. Each takes what lies between the end of the last and its own."""
+def _configure_for_a_corpus(subwords: tokenizers.Tokenizer) -> None:
+    # Settings meant for single inputs would cut or pad a corpus, and "<s>" in a document is only text.
+    subwords.no_truncation()
+    subwords.no_padding()
+    subwords.encode_special_tokens = True
+    if getattr(subwords.model, "dropout", None):  # it would give other tokens each time
+        subwords.model.dropout = None
+
+
+def _inferred_decoder(subwords: tokenizers.Tokenizer) -> decoders.Decoder:
+    """Returns a decoder that undoes the tokenizer's normaliser and pre-tokenizer, as far as any can."""
+    encoding_steps = str([subwords.normalizer, subwords.pre_tokenizer])
+    if "ByteLevel" in encoding_steps:
+        return decoders.ByteLevel()
+    steps = [decoders.Replace("\N{LOWER ONE EIGHTH BLOCK}", " "), decoders.ByteFallback()]
+    if "Whitespace" in encoding_steps or "Bert" in encoding_steps:
+        steps.append(decoders.WordPiece(cleanup=False))
+    return decoders.Sequence(steps)
+
+
+def _character_counts(text: str) -> Counter[str]:
+    return Counter(unicodedata.normalize("NFC", text))
+
+
+def _bytes_per_token(text: str, encoding: tokenizers.Encoding) -> np.ndarray:
+    """Shares the text's bytes among its tokens. Each takes what lies between the previous token's end and its own."""
     data = np.frombuffer(text.encode(), np.uint8)
-    character_starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))
-    ends = np.maximum.accumulate(character_starts[[end for _, end in encoding.offsets]])
-    ends[-1:] = len(data)
-    return np.diff(ends, prepend=0)
+    starts_character = (data & 0xC0) != 0x80  # UTF-8 continues a character with bytes of the form 10xxxxxx
+    byte_offsets = np.append(np.flatnonzero(starts_character), len(data))
+    character_ends = [end for _, end in encoding.offsets]
+    byte_ends = np.maximum.accumulate(byte_offsets[character_ends])
+    byte_ends[-1:] = len(data)
+    return np.diff(byte_ends, prepend=0)

@@ -6,16 +6,22 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from jaxattn.tasks.draws import Draws
-from jaxattn.tasks.task import Task, Tokens, need
+from jaxattn.tasks.task import Draws, Task, Tokens, require_at_least
 
 VocabSize = Annotated[int, Field(ge=4, le=1 << 24)]
 
+# Passkey's vocabulary. The ten digits come first.
 _DIGITS = 10
+_MARKER = 10
+_QUESTION = 11
+_FIRST_FILLER = 12
 
 
 class MQAR(Task):
-    """Multi-query associative recall (Arora et al., Zoology): pairs, then each key once more, to predict its value."""
+    """Multi-query associative recall (Arora et al., Zoology).
+
+    A sequence starts with pairs of a key and a value. Each key then comes once more, and the model must give its value.
+    """
 
     name = "mqar"
 
@@ -25,29 +31,42 @@ class MQAR(Task):
     random_filler: bool = True
 
     def make(self, length: int, draws: Draws) -> tuple[Tokens, Tokens]:
-        pairs, half = self.pairs, self.vocab_size // 2
-        need("train.length", length, 4 * pairs, f"data.task.pairs={pairs}")
-        need("data.task.vocab_size", self.vocab_size, 2 * pairs + 2, f"data.task.pairs={pairs}")
+        pairs = self.pairs
+        require_at_least("train.length", length, 4 * pairs, f"data.task.pairs={pairs}")
+        require_at_least("data.task.vocab_size", self.vocab_size, 2 * pairs + 2, f"data.task.pairs={pairs}")
 
-        keys, values = 1 + draws.distinct(half - 1, pairs), half + draws.distinct(self.vocab_size - half, pairs)
+        # Keys come from the lower half of the vocabulary, without 0, and values from the upper half.
+        half = self.vocab_size // 2
+        keys = 1 + draws.distinct(half - 1, pairs)
+        values = half + draws.distinct(self.vocab_size - half, pairs)
+
         # The first to finish a race of exponential clocks are a weighted draw without replacement.
-        weights = np.arange(1, length // 2 - pairs + 1) ** (self.power - 1)
-        queries = 2 * pairs + 2 * (-np.log(draws.uniform(len(weights))) / weights).argsort(1)[:, :pairs]
+        slot_weights = np.arange(1, length // 2 - pairs + 1) ** (self.power - 1)
+        finish_times = -np.log(draws.uniform(len(slot_weights))) / slot_weights
+        query_slots = finish_times.argsort(1)[:, :pairs]
+        query_positions = 2 * pairs + 2 * query_slots
 
         inputs = draws.below(self.vocab_size if self.random_filler else 1, length)
-        inputs[:, 0 : 2 * pairs : 2], inputs[:, 1 : 2 * pairs : 2] = keys, values
+        inputs[:, 0 : 2 * pairs : 2] = keys
+        inputs[:, 1 : 2 * pairs : 2] = values
+        np.put_along_axis(inputs, query_positions, keys, axis=1)
         targets = np.full_like(inputs, -1)
-        np.put_along_axis(inputs, queries, keys, 1)
-        np.put_along_axis(targets, queries, values, 1)
+        np.put_along_axis(targets, query_positions, values, axis=1)
         return inputs, targets
 
     def bits(self, length: int) -> float:
-        filler = (length - 3 * self.pairs) * math.log2(self.vocab_size) if self.random_filler else 0
-        return 2 * math.log2(math.perm(self.vocab_size // 2 - 1, self.pairs)) + filler
+        pair_bits = 2 * math.log2(math.perm(self.vocab_size // 2 - 1, self.pairs))
+        if not self.random_filler:
+            return pair_bits
+        return pair_bits + (length - 3 * self.pairs) * math.log2(self.vocab_size)
 
 
 class SelectiveCopy(Task):
-    """Tokens strewn among blanks (0), then a marker (the last id) for each, at which to give them back in order."""
+    """Selective copying.
+
+    Tokens are strewn among blanks (0). A marker (the last id) follows for each, and there the model must give them back
+    in order.
+    """
 
     name = "selective-copy"
 
@@ -55,21 +74,32 @@ class SelectiveCopy(Task):
     tokens: PositiveInt = 16
 
     def make(self, length: int, draws: Draws) -> tuple[Tokens, Tokens]:
-        count, marker = self.tokens, self.vocab_size - 1
-        need("train.length", length, 2 * count, f"data.task.tokens={count}")
+        count = self.tokens
+        require_at_least("train.length", length, 2 * count, f"data.task.tokens={count}")
 
-        tokens, inputs = 1 + draws.below(marker - 1, count), np.zeros((draws.batch, length), np.int32)
-        np.put_along_axis(inputs, np.sort(draws.distinct(length - count, count)), tokens, 1)
+        marker = self.vocab_size - 1
+        tokens = 1 + draws.below(marker - 1, count)
+        positions = np.sort(draws.distinct(length - count, count))
+
+        inputs = np.zeros((draws.batch, length), np.int32)
+        np.put_along_axis(inputs, positions, tokens, axis=1)
+        inputs[:, -count:] = marker
         targets = np.full_like(inputs, -1)
-        inputs[:, -count:], targets[:, -count:] = marker, tokens
+        targets[:, -count:] = tokens
         return inputs, targets
 
     def bits(self, length: int) -> float:
-        return self.tokens * math.log2(self.vocab_size - 2) + math.log2(math.comb(length - self.tokens, self.tokens))
+        token_bits = self.tokens * math.log2(self.vocab_size - 2)
+        position_bits = math.log2(math.comb(length - self.tokens, self.tokens))
+        return token_bits + position_bits
 
 
 class Passkey(Task):
-    """A marker (10) and digits at any depth in random filler (12 up). It ends with a question (11) and them."""
+    """Passkey retrieval.
+
+    A marker (10) and some digits lie at any depth in random filler (12 up). The sequence ends with a question (11),
+    after which the model must give the digits.
+    """
 
     name = "passkey"
 
@@ -77,18 +107,24 @@ class Passkey(Task):
     digits: PositiveInt = 5
 
     def make(self, length: int, draws: Draws) -> tuple[Tokens, Tokens]:
-        count, marker, question, filler = self.digits, _DIGITS, _DIGITS + 1, _DIGITS + 2
-        need("train.length", length, 2 * count + 1, f"data.task.digits={count}")
-        need("data.task.vocab_size", self.vocab_size, filler + 1, "passkey")
-        room = length - 2 * count - 1
+        count = self.digits
+        require_at_least("train.length", length, 2 * count + 1, f"data.task.digits={count}")
+        require_at_least("data.task.vocab_size", self.vocab_size, _FIRST_FILLER + 1, "passkey")
 
-        digits, inputs = draws.below(_DIGITS, count), filler + draws.below(self.vocab_size - filler, length)
-        needle = np.insert(digits, 0, marker, 1)
-        np.put_along_axis(inputs, draws.below(room + 1, 1) + np.arange(count + 1), needle, 1)
+        digits = draws.below(_DIGITS, count)
+        inputs = _FIRST_FILLER + draws.below(self.vocab_size - _FIRST_FILLER, length)
+        depth = draws.below(self._filler_length(length) + 1, 1)
+
+        needle = np.insert(digits, 0, _MARKER, axis=1)
+        np.put_along_axis(inputs, depth + np.arange(count + 1), needle, axis=1)
+        inputs[:, -count:] = np.insert(digits[:, :-1], 0, _QUESTION, axis=1)
         targets = np.full_like(inputs, -1)
-        inputs[:, -count:], targets[:, -count:] = np.insert(digits[:, :-1], 0, question, 1), digits
+        targets[:, -count:] = digits
         return inputs, targets
 
     def bits(self, length: int) -> float:
-        filler = (length - 2 * self.digits - 1) * math.log2(self.vocab_size - _DIGITS - 2)
-        return self.digits * math.log2(_DIGITS) + filler
+        filler_bits = self._filler_length(length) * math.log2(self.vocab_size - _FIRST_FILLER)
+        return self.digits * math.log2(_DIGITS) + filler_bits
+
+    def _filler_length(self, length: int) -> int:
+        return length - 2 * self.digits - 1

@@ -6,12 +6,11 @@ import math
 import numpy as np
 from pydantic import Field
 
-from jaxattn.tasks.draws import Draws
-from jaxattn.tasks.task import Task, Tokens
+from jaxattn.tasks.task import Draws, Task, Tokens
 
 
 class Parity(Task):
-    """Random bits. After each, say whether an odd number of them were 1."""
+    """The inputs are random bits. After each, the model must say whether an odd number of them were 1."""
 
     name = "parity"
     scores_second_half = True
@@ -29,7 +28,7 @@ class Parity(Task):
 
 
 class Permutation(Task):
-    """Each token swaps two of some items. After each, give their order, as its number among the sorted orders."""
+    """Each token swaps two items. After each, the model must give the items' order, as its rank among all orders."""
 
     name = "permutation"
     scores_second_half = True
@@ -42,14 +41,21 @@ class Permutation(Task):
 
     def make(self, length: int, draws: Draws) -> tuple[Tokens, Tokens]:
         swaps = np.array(list(itertools.combinations(range(self.items), 2)))
-        inputs, examples = draws.below(len(swaps), length), np.arange(draws.batch)[:, None]
-        order, orders = np.tile(np.arange(self.items), (draws.batch, 1)), []
-        for places in swaps[inputs.T]:
-            order[examples, places] = order[examples, places[:, ::-1]]
-            orders.append(order.copy())
-        digits = self.items ** np.arange(self.items)[::-1]
-        codes = np.array(list(itertools.permutations(range(self.items)))) @ digits
-        return inputs, codes.searchsorted(np.stack(orders, 1) @ digits)
+        inputs = draws.below(len(swaps), length)
+
+        rows = np.arange(draws.batch)[:, None]
+        order = np.tile(np.arange(self.items), (draws.batch, 1))
+        order_after_each_token = []
+        for swapped in swaps[inputs.T]:
+            order[rows, swapped] = order[rows, swapped[:, ::-1]]
+            order_after_each_token.append(order.copy())
+        orders = np.stack(order_after_each_token, axis=1)
+
+        # Read as numbers in base `items`, all the orders are sorted, so a search finds an order's rank.
+        place_values = self.items ** np.arange(self.items)[::-1]
+        all_orders = np.array(list(itertools.permutations(range(self.items))))
+        ranks = np.searchsorted(all_orders @ place_values, orders @ place_values)
+        return inputs, ranks
 
     def bits(self, length: int) -> float:
         return length * math.log2(math.comb(self.items, 2))

@@ -10,7 +10,7 @@ from jaxattn.data.corpus import load_corpus
 from jaxattn.data.sources import absolute
 from jaxattn.data.tokenizer import tokenizer_for
 from jaxattn.errors import InputError
-from jaxattn.tasks.draws import SPLITS, Draws
+from jaxattn.tasks.task import SPLITS, Draws
 
 
 def corpus_of(source, **task):
@@ -31,7 +31,8 @@ def examples(source, length, count=200, **task):
     ("length", "task"), [(64, {}), (129, {"pairs": 8, "vocab_size": 255}), (64, {"vocab_size": 34})]
 )
 def test_mqar_has_pairs_first_and_asks_for_each_key_once(length, task):
-    pairs, vocab_size = task.get("pairs", 16), task.get("vocab_size", 8192)
+    pairs = task.get("pairs", 16)
+    vocab_size = task.get("vocab_size", 8192)
     for inputs, targets in examples("mqar", length, **task):
         table = dict(inputs[: 2 * pairs].reshape(-1, 2))
         assert len(table) == len(set(table.values())) == pairs
@@ -52,7 +53,9 @@ def test_mqar_filler_is_random_or_zero():
 
 @pytest.mark.parametrize("power", [0.01, 1])
 def test_mqar_gaps_are_a_power_law_drawn_without_replacement(power):
-    count, pairs, slots = 4000, 4, 28
+    count = 4000
+    pairs = 4
+    slots = 28
     batch = sequences_of("mqar", 64, pairs=pairs, power=power).read(np.arange(count))
     weights = np.arange(1, slots + 1) ** (power - 1.0)
     weights /= weights.sum()
