@@ -33,11 +33,14 @@ def test_every_token_is_a_target_once_and_follows_its_own_document(sizes, length
     sequences = sequences_of(sizes, length, packed)
     everything = sequences.sample(None)
     batch = sequences.read(everything)
-    inputs, positions, segments = [], [], []
+    inputs = []
+    positions = []
+    segments = []
     for size in sizes:
         for inside in range(size):
             place = len(inputs)
-            new_row, new_document = place % length == 0, packed and inside == 0
+            new_row = place % length == 0
+            new_document = packed and inside == 0
             inputs.append(place - 1 if inside else START)
             positions.append(0 if new_row or new_document else positions[-1] + 1)
             segments.append(0 if new_row else segments[-1] + new_document)
@@ -95,11 +98,13 @@ def test_padding_a_batch_scores_nothing_more():
 
 
 def test_places_past_32_bits(tmp_path):
-    far, length = 2**32 + 4096, 4096
+    far = 2**32 + 4096
+    length = 4096
     tokens = np.memmap(tmp_path / "sparse", Tokenizer().record, "w+", shape=far + 4)
     tokens[far - 1 :] = records([6, 7, 8, 9, 10], 1, Tokenizer().record)
     stream = Stream(tokens, np.array([0, far + 2]), "")
-    sequences, last = Sequences(stream, length, START), np.array([far // length], np.int32)
+    sequences = Sequences(stream, length, START)
+    last = np.array([far // length], np.int32)
     batch = sequences.read(last)
     assert len(sequences) == last[0] + 1 == sequences.of_step(0, 5000, len(sequences)).max() + 1
     assert batch.inputs[batch.scored].tolist() == [6, 7, START, 9]

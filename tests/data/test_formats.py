@@ -25,18 +25,21 @@ CARD = "---\nlicense: mit\n---\n# Stories\n"
 
 
 def table(rows, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
     return text.getvalue()
 
 
 def arrow_stream(**columns):
-    with pyarrow.ipc.new_stream(file := io.BytesIO(), pyarrow.table(columns).schema) as writer:
+    file = io.BytesIO()
+    with pyarrow.ipc.new_stream(file, pyarrow.table(columns).schema) as writer:
         writer.write(pyarrow.table(columns))
     return file.getvalue()
 
 
 def saved(save, *arguments):
-    save(file := io.BytesIO(), *arguments)
+    file = io.BytesIO()
+    save(file, *arguments)
     return file.getvalue()
 
 
@@ -140,7 +143,8 @@ def test_a_separators_line_parts_a_text_file(tmp_path):
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text("a*\n", max_size=6)))
 def test_separating_does_not_depend_on_the_chunks(chunks):
-    expected, found = [[]], {}
+    expected = [[]]
+    found = {}
     for line in "".join(chunks).split("\n"):
         expected.append([]) if line == "**" else expected[-1].append(line)
     for number, text in readers._separated(iter(chunks), "**"):
@@ -156,7 +160,8 @@ def test_one_file_in_another_encoding_is_to_be_converted(tmp_path):
 
 @pytest.mark.parametrize("suffix, compress", [("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstd.compress)])
 def test_every_stream_is_read_or_the_file_is_refused(tmp_path, suffix, compress):
-    one, path = compress(prose(300).encode()), tmp_path / f"a.txt.{suffix}"
+    one = compress(prose(300).encode())
+    path = tmp_path / f"a.txt.{suffix}"
     assert read(write(path, one + bytes(8) + one + bytes(4))) == [prose(300) * 2]
     assert "can't be read" in refusal(write(path, one + b"?" + one[1:]))
 

@@ -55,7 +55,8 @@ def test_every_format_in_every_compression(tmp_path, kind, compression, case):
 
 @pytest.mark.parametrize("compression", list(COMPRESSORS)[1:])
 def test_compressed_files_may_be_joined_but_not_cut_short(tmp_path, compression):
-    data, path = COMPRESSORS[compression](prose(500).encode()), tmp_path / f"a.txt{compression}"
+    data = COMPRESSORS[compression](prose(500).encode())
+    path = tmp_path / f"a.txt{compression}"
     assert read(write(path, data + data)) == [prose(500) * 2]
     assert refusal(write(path, data[:-20])).startswith(f"{path} can't be read")
     assert refusal(write(path, "never compressed")).startswith(f"{path} can't be read")

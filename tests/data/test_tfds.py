@@ -129,10 +129,8 @@ def test_a_split_means_what_it_does_in_tensorflow_datasets(tmp_path, form):
     import tensorflow_datasets as tfds
 
     texts = TRAIN[:150]  # TFDS's writer of Parquet loses records after a shard's first 100
-    own, folder = (
-        prepare(tmp_path / "own", texts, form.replace("tfrecord", "parquet")),
-        prepare(tmp_path / "other", texts),
-    )
+    own = prepare(tmp_path / "own", texts, form.replace("tfrecord", "parquet"))
+    folder = prepare(tmp_path / "other", texts)
     if form == "tfrecord":
         as_tfrecord(own)
     for split in ("all", "train+validation", "train[60:90]", "train[-10%:]+validation[:1]"):

@@ -19,20 +19,23 @@ END = "<|endoftext|>"
 
 def byte_level():
     tokenizer = tokenizers.Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     return tokenizer, trainers.BpeTrainer(vocab_size=300, special_tokens=[END], initial_alphabet=alphabet)
 
 
 def metaspace():
     tokenizer = tokenizers.Tokenizer(models.BPE(unk_token="<unk>"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
     return tokenizer, trainers.BpeTrainer(vocab_size=60, special_tokens=[END, "<unk>"])
 
 
 def word_piece():
     tokenizer = tokenizers.Tokenizer(models.WordPiece())
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return tokenizer, trainers.WordPieceTrainer(vocab_size=60, special_tokens=[END, "[UNK]"])
 
 
@@ -120,7 +123,8 @@ def test_ids_past_16_bits(tmp_path):
 )
 def test_a_token_file_gives_what_its_text_does(files, tmp_path, monkeypatch, dtype, magic, key):
     monkeypatch.setattr(readers, "_CHUNK", 1028)
-    texts, path = [*TEXTS[:2], prose(900), prose(5)], files[byte_level]
+    texts = [*TEXTS[:2], prose(900), prose(5)]
+    path = files[byte_level]
     ids = np.array([0] + [id for text in texts for id in [*ids_of(library(path), text), 0]], dtype)
     header = np.pad(np.array([magic, 1, len(ids)], "<i4"), (0, 253)).tobytes() if magic else b""
     tokens = stream_of(write(tmp_path / "a.bin", header + ids.tobytes()), tokenizer=path, bin_dtype=key)
@@ -211,7 +215,8 @@ def like_llama_2(special=("<s>", "</s>"), ordinary=()):
 
 @pytest.mark.parametrize("text", [prose(200), "ab\n" * 100, "日本" * 100], ids=["words", "lines", "no breaks"])
 def test_a_word_mark_comes_only_before_a_document(tmp_path, monkeypatch, text):
-    path, tokenizer = write(tmp_path / "tokenizer.json", like_llama_2().to_str()), like_llama_2()
+    path = write(tmp_path / "tokenizer.json", like_llama_2().to_str())
+    tokenizer = like_llama_2()
     whole = stream_of(write(tmp_path / "a.txt", text), tokenizer=path, cache_dir=tmp_path / "other")
     monkeypatch.setattr(pieces, "_MOST_CHARACTERS", 50)
     stream = stream_of(tmp_path / "a.txt", tokenizer=path)
@@ -230,7 +235,8 @@ def test_a_word_mark_comes_only_before_a_document(tmp_path, monkeypatch, text):
     ],
 )
 def test_a_token_file_is_parted_by_the_token_that_it_uses(tmp_path, special, ordinary, before, after, keys):
-    tokenizer, texts = like_llama_2(special, ordinary), ["a b", "c", "a b"]
+    tokenizer = like_llama_2(special, ordinary)
+    texts = ["a b", "c", "a b"]
     path = write(tmp_path / "tokenizer.json", tokenizer.to_str())
     ids = np.array([id for text in texts for id in before + ids_of(tokenizer, text) + after], "<u2")
     found = stream_of(write(tmp_path / "a.bin", ids.tobytes()), tokenizer=path, **keys)
@@ -253,8 +259,10 @@ def test_a_tokenizer_that_loses_text_gives_no_bits_per_byte(files, tmp_path):
 
 
 def test_composing_accents_loses_nothing_and_dropout_is_off(files, tmp_path):
-    tokenizer, text = library(files[byte_level]), prose(900).replace("ï", "i\N{COMBINING DIAERESIS}")
+    tokenizer = library(files[byte_level])
+    text = prose(900).replace("ï", "i\N{COMBINING DIAERESIS}")
     tokenizer.normalizer = normalizers.NFC()
-    expected, tokenizer.model.dropout = ids_of(tokenizer, text), 0.5
+    expected = ids_of(tokenizer, text)
+    tokenizer.model.dropout = 0.5
     stream = stream_of(write(tmp_path / "a.txt", text), tokenizer=write(tmp_path / "t.json", tokenizer.to_str()))
     assert (list(stream.tokens["id"]), stream.lost) == (expected, 0)

@@ -45,7 +45,7 @@ def stream_of(source, **settings):
 
 
 def documents(stream):
-    """Of a stream of bytes."""
+    """Returns the documents of a stream whose tokens are bytes."""
     return [ids.tobytes().decode() for ids in np.split(stream.tokens["id"], stream.starts[1:])]
 
 

@@ -18,7 +18,8 @@ def test_parity_counts_ones_and_is_tested_on_its_second_half():
 
 @pytest.mark.parametrize("items", [3, 5])
 def test_a_permutation_follows_its_swaps(items):
-    swaps, orders = list(itertools.combinations(range(items), 2)), list(itertools.permutations(range(items)))
+    swaps = list(itertools.combinations(range(items), 2))
+    orders = list(itertools.permutations(range(items)))
     for inputs, targets in examples("permutation", 40, 10, items=items):
         order = list(range(items))
         for token, target in zip(inputs, targets, strict=True):
