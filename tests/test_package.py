@@ -1,5 +1,6 @@
 """The package as it is installed."""
 
+import os
 import re
 import subprocess
 import sys
@@ -34,6 +35,36 @@ def test_imports_point_one_way():
 def test_loading_a_model_imports_no_trainer():
     code = "import sys, jaxattn; jaxattn.load; print(*sys.modules)"
     assert "jaxattn.training" not in subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT)
+
+
+# JAX imports its own private modules, so `sys.modules` can't tell. This notes which module runs each import statement.
+LOAD_AND_LIST_PRIVATE_IMPORTS = """
+import builtins, sys
+
+def noting_import(name, globals=None, locals=None, fromlist=(), level=0, plain_import=builtins.__import__):
+    importer = (globals or {}).get("__name__", "")
+    is_private = name.startswith("jax._src") or (name == "jax" and "_src" in (fromlist or ()))
+    if is_private and importer.startswith("jaxattn"):
+        print(importer)
+    return plain_import(name, globals, locals, fromlist, level)
+
+builtins.__import__ = noting_import
+import jaxattn
+model = jaxattn.load(sys.argv[1])
+model([[1, 2, 3]])
+model.generate("a", max_tokens=2)
+print("done")
+from jaxattn.runtime import hosts
+hosts.devices_are_open()
+"""
+
+
+def test_loading_and_running_a_model_imports_no_private_module_of_jax():
+    run = ROOT / "tests/stored/format-1/run"  # it has a window, sparse attention and a recurrence
+    command = [sys.executable, "-c", LOAD_AND_LIST_PRIVATE_IMPORTS, run]
+    on_the_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+    lines = subprocess.check_output(command, text=True, cwd=ROOT, env=on_the_cpu).split()
+    assert lines == ["done", "jaxattn.runtime.hosts"]  # the last shows that such an import would be seen
 
 
 def test_importing_the_package_gives_the_modules_that_the_manual_names():

@@ -9,42 +9,47 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
+from jaxtyping import Integer, UInt8
 
 from jaxattn.errors import InputError, RunError
 
-_PATIENCE = 600  # seconds for all hosts to start
-_A_YEAR = 365 * 24 * 3600 * 1000  # milliseconds
-
+_SECONDS_TO_START = 600  # for all hosts
+_MILLISECONDS_IN_A_YEAR = 365 * 24 * 3600 * 1000
 
 # While the first host works alone, the others are waiting for its answer, and can't take part in anything.
 _is_alone = contextvars.ContextVar("is_alone", default=False)
 
 
 def devices_are_open() -> bool:
-    """Every public way to ask JAX would open them."""
+    """Says whether JAX has opened its devices yet."""
+    # Every public way to ask would open them. The import is here, so that loading a model needs no private module.
+    from jax._src import xla_bridge
+
     return xla_bridge.backends_are_initialized()
 
 
 def usable_cpus() -> int:
     """Counts the CPUs that this process may run on. Slurm and containers give it fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def check_cluster(coordinator: str | None, hosts: int | None, host: int | None) -> None:
+    """Raises an `InputError` unless the options for many hosts fit together."""
     if coordinator is None:
-        if (hosts, host) != (None, None):
+        if hosts is not None or host is not None:
             raise InputError("--hosts and --host need --coordinator")
-    elif (hosts is not None and hosts < 1) or (host or 0) < 0:
+        return
+    if (hosts is not None and hosts < 1) or (host is not None and host < 0):
         raise InputError("--hosts must be at least 1, and --host at least 0")
-    elif coordinator != "auto":
-        if not re.fullmatch(r".+:\d+", coordinator):
-            raise InputError(
-                f"--coordinator can't be {coordinator!r}; it must be auto, or the first host's ADDRESS:PORT"
-            )
-        if hosts is None or host is None or host >= hosts:
-            raise InputError("--coordinator needs --hosts, and a --host from 0 to one less than that")
+    if coordinator == "auto":
+        return
+    if not re.fullmatch(r".+:\d+", coordinator):
+        raise InputError(f"--coordinator can't be {coordinator!r}; it must be auto, or the first host's ADDRESS:PORT")
+    if hosts is None or host is None or host >= hosts:
+        raise InputError("--coordinator needs --hosts, and a --host from 0 to one less than that")
 
 
 def connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
@@ -52,61 +57,86 @@ def connect(coordinator: str | None, hosts: int | None, host: int | None) -> Non
     check_cluster(coordinator, hosts, host)
     if coordinator == "auto":
         try:
-            jax.distributed.initialize(num_processes=hosts, process_id=host, initialization_timeout=_PATIENCE)
+            jax.distributed.initialize(num_processes=hosts, process_id=host, initialization_timeout=_SECONDS_TO_START)
         except ValueError as error:
             raise InputError(f"--coordinator auto found no cluster ({error}); give it as ADDRESS:PORT") from None
     elif coordinator:
         jax.distributed.initialize(
-            coordinator, hosts, host, cluster_detection_method="deactivate", initialization_timeout=_PATIENCE
+            coordinator, hosts, host, cluster_detection_method="deactivate", initialization_timeout=_SECONDS_TO_START
         )
 
 
 def is_first() -> bool:
-    """Whether this is the host that writes everything but the checkpoints' shards."""
+    """Says whether this is the host that writes everything but the checkpoints' shards."""
     return jax.process_index() == 0
 
 
 def all_reduce_max(value: int) -> int:
-    return (
-        value
-        if jax.process_count() == 1 or _is_alone.get()
-        else int(multihost_utils.process_allgather(np.int32(value)).max())
-    )
+    """Returns the largest of the values that the hosts pass."""
+    if _works_alone():
+        return value
+    return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
 def run_on_process_zero[Value](function: Callable[[], Value]) -> Value:
     """Calls `function` on the first host. All get its result, by way of JSON, or fail together."""
-    if jax.process_count() == 1 or _is_alone.get():
+    if _works_alone():
         return function()
-    reply = b""
-    if is_first():
-        (context := contextvars.copy_context()).run(_is_alone.set, True)
-        try:
-            reply = json.dumps({"value": context.run(function)}).encode()
-        except (InputError, RunError, OSError) as error:
-            reply = json.dumps({"error": str(error), "of_input": isinstance(error, InputError)}).encode()
+    reply_text = json.dumps(_call_alone(function)) if is_first() else ""
     _wait_for_all()
-    padded = np.frombuffer(reply.ljust(all_reduce_max(len(reply))), np.uint8)
-    message = json.loads(multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes())
-    if "error" in message:
-        raise (InputError if message["of_input"] else RunError)(message["error"])
-    return message["value"]
+    reply = _decoded(multihost_utils.broadcast_one_to_all(_padded(reply_text)))
+    if "input_error" in reply:
+        raise InputError(reply["input_error"])
+    if "run_error" in reply:
+        raise RunError(reply["run_error"])
+    return reply["value"]
+
+
+def check_agreed(settings: dict[str, Any]) -> None:
+    """Raises an `InputError` if the hosts' settings differ, since each would train on its share of something else."""
+    if jax.process_count() == 1:
+        return
+    from_all_hosts = multihost_utils.process_allgather(_padded(json.dumps(settings)))
+    first, *others = map(_decoded, from_all_hosts)
+    for host, other in enumerate(others, 1):
+        differing_keys = [key for key in first | other if first.get(key) != other.get(key)]
+        if differing_keys:
+            differences = "; ".join(f"{key} is {first.get(key)} and {other.get(key)}" for key in differing_keys)
+            raise InputError(f"hosts 0 and {host} were started differently: {differences}")
+
+
+def _works_alone() -> bool:
+    return jax.process_count() == 1 or _is_alone.get()
+
+
+def _call_alone(function: Callable[[], object]) -> dict[str, Any]:
+    """Calls `function` without the other hosts, and returns what they must be told: its value, or its error."""
+    context = contextvars.copy_context()
+    context.run(_is_alone.set, True)
+    try:
+        return {"value": context.run(function)}
+    except InputError as error:
+        return {"input_error": str(error)}
+    except (RunError, OSError) as error:
+        return {"run_error": str(error)}
 
 
 def _wait_for_all() -> None:
     """Waits for as long as the other hosts live. A collective would time out, and would keep the devices busy."""
-    if client := distributed.global_state.client:  # a TPU slice can do without one
-        client.wait_at_barrier("jaxattn", _A_YEAR)
+    # JAX has no public barrier of this kind. The import is here, so that loading a model needs no private module.
+    from jax._src import distributed
+
+    client = distributed.global_state.client
+    if client:  # a TPU slice can do without one
+        client.wait_at_barrier("jaxattn", _MILLISECONDS_IN_A_YEAR)
 
 
-def check_agreed(settings: dict[str, Any]) -> None:
-    """Hosts that were started differently would each train on their own share of something else."""
-    if jax.process_count() == 1:
-        return
-    own = json.dumps(settings).encode()
-    padded = np.frombuffer(own.ljust(all_reduce_max(len(own))), np.uint8)
-    first, *others = (json.loads(each.astype(np.uint8).tobytes()) for each in multihost_utils.process_allgather(padded))
-    for host, other in enumerate(others, 1):
-        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
-            listed = "; ".join(f"{key} is {first.get(key)} and {other.get(key)}" for key in keys)
-            raise InputError(f"hosts 0 and {host} were started differently: {listed}")
+def _padded(json_text: str) -> UInt8[np.ndarray, " bytes"]:
+    """Returns the bytes, padded with spaces to the longest that a host has, since a collective needs one shape."""
+    encoded = json_text.encode()
+    longest = all_reduce_max(len(encoded))
+    return np.frombuffer(encoded.ljust(longest), np.uint8)
+
+
+def _decoded(encoded: Integer[np.ndarray, " bytes"]) -> Any:
+    return json.loads(encoded.astype(np.uint8).tobytes())
