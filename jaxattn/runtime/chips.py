@@ -8,6 +8,8 @@ from jaxattn.errors import InputError, unknown
 
 
 class Chip(NamedTuple):
+    """The figures of one accelerator."""
+
     name: str
     memory: float  # bytes
     bandwidth: float  # bytes a second
@@ -21,16 +23,23 @@ class Chip(NamedTuple):
 
     def peak_in(self, dtype: str) -> float | None:
         """Returns the FLOPs a second. On a GPU, JAX multiplies float32 as TF32, which has half the speed."""
-        uses_tf32 = dtype == "float32" and self.dtype == "bfloat16" and self.kind and not self.is_tpu
-        return self.peak_flops / 2 if self.peak_flops and uses_tf32 else self.peak_flops
+        if not self.peak_flops:
+            return self.peak_flops
+        is_known_gpu = self.kind is not None and not self.is_tpu
+        uses_tf32 = is_known_gpu and self.dtype == "bfloat16" and dtype == "float32"
+        return self.peak_flops / 2 if uses_tf32 else self.peak_flops
 
     @property
     def training_memory(self) -> float:
-        """On a GPU, JAX takes three quarters unless it is told otherwise."""
-        return self.memory * (1 if self.is_tpu else 0.75)
+        """Returns the bytes that a run can use. On a GPU, JAX takes three quarters unless it is told otherwise."""
+        return self.memory if self.is_tpu else self.memory * 0.75
 
     def is_called(self, device_kind: str) -> bool:
-        return bool(self.kind and re.search(rf"\b{self.kind}\b", re.sub(r"\W+", "-", device_kind.lower())))
+        """Says whether JAX's name for a device means this chip."""
+        if not self.kind:
+            return False
+        hyphenated = re.sub(r"\W+", "-", device_kind.lower())
+        return re.search(rf"\b{self.kind}\b", hyphenated) is not None
 
 
 CHIPS = {
@@ -53,12 +62,16 @@ CHIPS = {
 
 def chip_called(device_kind: str) -> Chip | None:
     """Finds a chip by JAX's name for the device."""
-    return next((chip for chip in CHIPS.values() if chip.is_called(device_kind)), None)
+    for chip in CHIPS.values():
+        if chip.is_called(device_kind):
+            return chip
+    return None
 
 
 def read_chip(text: str) -> Chip:
-    """A name, or GB of memory, GB a second and optionally TFLOPs a second, as in `80,3350,989`."""
-    if (name := str(text).lower()) in CHIPS:
+    """Reads a chip's name, or its GB of memory, GB a second and optionally TFLOPs a second, as in `80,3350,989`."""
+    name = str(text).lower()
+    if name in CHIPS:
         return CHIPS[name]
     try:
         numbers = [float(part) for part in name.split(",")]
@@ -66,5 +79,6 @@ def read_chip(text: str) -> Chip:
         raise InputError(f"{unknown('chip', name, CHIPS)} (or give GB,GB/s as in 80,3350)") from None
     if len(numbers) not in (2, 3) or not all(0 < number < math.inf for number in numbers):
         raise InputError(f"--chip can't be {text!r}; give GB of memory, GB/s and optionally TFLOP/s, as in 80,3350,989")
-    memory, bandwidth, *peak = numbers
-    return Chip(f"{memory:g} GB chip", memory * 1e9, bandwidth * 1e9, peak[0] * 1e12 if peak else None)
+    gigabytes, gigabytes_a_second = numbers[:2]
+    peak_flops = numbers[2] * 1e12 if len(numbers) == 3 else None
+    return Chip(f"{gigabytes:g} GB chip", gigabytes * 1e9, gigabytes_a_second * 1e9, peak_flops)

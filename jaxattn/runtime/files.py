@@ -17,6 +17,7 @@ type AnyPath = Path | epath.Path
 
 
 def any_path(path: str | os.PathLike[str]) -> AnyPath:
+    """Returns a bucket's path for a name that starts with `gs://`, and otherwise a local one."""
     if isinstance(path, epath.Path) or os.fspath(path).startswith("gs://"):
         return epath.Path(path)
     if "://" in os.fspath(path):
@@ -25,7 +26,7 @@ def any_path(path: str | os.PathLike[str]) -> AnyPath:
 
 
 def atomic_write(path: AnyPath, content: str | bytes) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Writes a file so that a reader finds the old content or the new, never a part."""
     data = content.encode() if isinstance(content, str) else content
     if not isinstance(path, Path):
         path.write_bytes(data)
@@ -51,7 +52,7 @@ def read_json(path: AnyPath) -> Any:
 
 @contextlib.contextmanager
 def on_disk(path: AnyPath) -> Iterator[Path]:
-    """The file itself, or a copy of a bucket's, if it exists."""
+    """Yields a local path to read: the file's own, or that of a temporary copy if the file is in a bucket."""
     if isinstance(path, Path):
         yield path
         return

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def defer_signals() -> Iterator[Callable[[], int]]:
-    """Gives a function that tells which signal has come, or 0. A second Ctrl-C is not held back."""
+    """Yields a function that returns the signal that has come, or 0. A second Ctrl-C is not deferred."""
     received = 0
 
     def note(number: int, frame: object) -> None:
@@ -20,10 +20,11 @@ def defer_signals() -> Iterator[Callable[[], int]]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # no other gets signals
             for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+                previous_handler = signal.signal(number, note) or signal.SIG_DFL
+                stack.callback(signal.signal, number, previous_handler)
         yield lambda: received
 
 
 def stop(number: int) -> BaseException:
-    """What ends the program as the signal would have."""
+    """Returns the exception that ends the program as the signal would have."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

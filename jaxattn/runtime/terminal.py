@@ -26,10 +26,12 @@ _errors = _console(stderr=True)
 
 
 def tell(message: str, style: str | None = None) -> None:
+    """Prints a line to standard error."""
     _errors.print(message, style=style, soft_wrap=True)
 
 
 def show_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
+    """Prints a table whose first column has names, and whose others have numbers."""
     table = Table(
         box=box.SIMPLE_HEAD, show_header=header is not None, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
@@ -41,13 +43,18 @@ def show_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> N
 
 
 class Progress(contextlib.ExitStack):
-    """A bar, from its first update on. A log file gets a line at each milestone instead."""
+    """Shows a bar, from its first update on. A log file gets a line at each milestone instead."""
 
     def __init__(self, name: str, total: int | None = None) -> None:
         super().__init__()
-        self._name, self._total, self._done, self._told = name, total, 0, time.monotonic()
-        # In a notebook, rich draws with ipywidgets.
-        self._animated = importlib.util.find_spec("ipywidgets") if _errors.is_jupyter else _errors.is_terminal
+        self._name = name
+        self._total = total
+        self._done = 0
+        self._last_shown = time.monotonic()
+        if _errors.is_jupyter:  # in a notebook, rich draws with ipywidgets
+            self._animated = importlib.util.find_spec("ipywidgets") is not None
+        else:
+            self._animated = _errors.is_terminal
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -67,11 +74,12 @@ class Progress(contextlib.ExitStack):
             log.info("%s: %s", self._name, status)
 
     def advance(self, amount: int) -> None:
-        """For a pass over the data, which shows nothing unless it takes a while."""
+        """Counts more of a pass over the data, which shows nothing unless it takes a while."""
         self._done += amount
-        if time.monotonic() - self._told >= _SECONDS or self._bar.live.is_started:
-            self._told, done = time.monotonic(), self._done
-            self.update(done, self._total, f"{done / self._total:.0%}" if self._total else count(done))
+        if time.monotonic() - self._last_shown >= _SECONDS or self._bar.live.is_started:
+            self._last_shown = time.monotonic()
+            status = f"{self._done / self._total:.0%}" if self._total else count(self._done)
+            self.update(self._done, self._total, status)
 
 
 class _Handler(logging.Handler):
@@ -84,13 +92,15 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def logs_shown() -> Iterator[None]:
-    """For the length of a public call. A level or a handler that the user has given the `jaxattn` logger is kept."""
+    """Shows the `jaxattn` logger's lines during a public call. A level or a handler that the user has set is kept."""
     with contextlib.ExitStack() as stack:
         stack.callback(log.setLevel, log.level)
         log.setLevel(log.level or logging.INFO)
         if not log.handlers:
-            stack.callback(vars(log).update, handlers=log.handlers, propagate=log.propagate)
-            log.handlers, log.propagate = [_Handler()], False
+            stack.callback(setattr, log, "handlers", log.handlers)
+            stack.callback(setattr, log, "propagate", log.propagate)
+            log.handlers = [_Handler()]
+            log.propagate = False
         if not logging.root.handlers and logging.lastResort:  # or orbax's logging would install one for good
             stack.callback(logging.root.removeHandler, logging.lastResort)
             logging.root.addHandler(logging.lastResort)
@@ -98,5 +108,5 @@ def logs_shown() -> Iterator[None]:
 
 
 def keep_quiet() -> None:
-    """Until `logs_shown` ends."""
+    """Hides all but errors, until `logs_shown` ends."""
     log.setLevel(logging.ERROR)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxattn").expanduser().absolute()
+    all_caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(all_caches, "jaxattn").expanduser().absolute()
 
 
 def make_private() -> None:
-    """Tokens are as good as the text, which may be for this user's eyes alone."""
+    """Lets only this user open the cache, since its tokens give away text that may be private."""
     with contextlib.suppress(OSError):  # then nothing can be written there either
         user_cache().mkdir(0o700, parents=True, exist_ok=True)
         user_cache().chmod(0o700)
