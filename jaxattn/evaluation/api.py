@@ -12,13 +12,14 @@ from jaxattn.checkpoints.loading import LoadedModel, Source, find_source
 from jaxattn.config import kinds, presets
 from jaxattn.config.data import OF_ANY_FILE, READING_KEYS, DataConfig
 from jaxattn.config.presets import Overrides
-from jaxattn.config.run import RunConfig
+from jaxattn.config.run import RunConfig, TrainConfig
 from jaxattn.config.stages import with_rope
 from jaxattn.data.batches import Sequences
 from jaxattn.data.sources import find_parts
 from jaxattn.data.token_cache import Stream, tokenised
+from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
-from jaxattn.evaluation.attention_map import attention_map as map_of
+from jaxattn.evaluation.attention_map import attention_map as attention_map_of
 from jaxattn.evaluation.masks import with_mask
 from jaxattn.evaluation.positions import spans
 from jaxattn.evaluation.probes import HeldOut, probe_named, run_probes
@@ -28,7 +29,7 @@ from jaxattn.evaluation.probes.needle import needle_grid
 from jaxattn.evaluation.score import MetricSums, Scorer
 from jaxattn.evaluation.share import attention_share
 from jaxattn.evaluation.subset import EvalSubset
-from jaxattn.model.decoder import Model
+from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import Devices
 from jaxattn.runtime import terminal
 from jaxattn.runtime.schema import MOST, Count, Section
@@ -36,12 +37,22 @@ from jaxattn.runtime.schema import MOST, Count, Section
 log = logging.getLogger(__name__)
 
 _READING_KEYS = tuple(f"data.{key}" for key in (*READING_KEYS, "cache_dir"))
-_PLACES = ("data.source", "data.validation", "data.test", "data.mix", "data.earlier", "data.overlap_bytes", "data.task")
-_OF_ROPE = "model.rope_base", "model.rope_scaling"
-_OF_A_SOURCE = "loss", "bits_per_byte", "tokens"
+_LOCATION_KEYS = (
+    "data.source",
+    "data.validation",
+    "data.test",
+    "data.mix",
+    "data.earlier",
+    "data.overlap_bytes",
+    "data.task",
+)
+_ROPE_KEYS = "model.rope_base", "model.rope_scaling"
+_SCORES_OF_A_SOURCE = "loss", "bits_per_byte", "tokens"
 
 
 class _Counts(Section):
+    """The arguments of `evaluate` that are whole numbers, with their limits."""
+
     length: Count | None
     tokens: PositiveInt | None
     sequences: Count | None
@@ -104,100 +115,196 @@ def evaluate(
     Raises:
         InputError: The model, the text or an option is wrong.
     """
-    asked = _Counts.parse({name: value for name, value in locals().items() if name in _Counts.model_fields})
-    probes = [probes] if isinstance(probes, str) else probes
-    for name in probes:
-        probe_named(name)
-    if isinstance(model, LoadedModel) and step is not None:
-        raise InputError("the model is already loaded; give the step to load, or give a folder here")
-    source, devices = model.source if isinstance(model, LoadedModel) else find_source(model, step), Devices()
-    changes, train = presets.merged(overrides), source.config.train
+    counts = _Counts.parse(
+        {
+            "length": length,
+            "tokens": tokens,
+            "sequences": sequences,
+            "score_from": score_from,
+            "window": window,
+            "sink_tokens": sink_tokens,
+            "top_k": top_k,
+            "far_context": far_context,
+            "batch": batch,
+        }
+    )
+    probe_names = _known_probes(probes)
+    source = _source_of(model, step)
+    devices = Devices()
+    changes = presets.merged(overrides)
     _check_keys(changes, has_data=data is not None)
-    stretched = RunConfig.parse(with_rope(source.config.model_dump(), changes.get("model", {})))
-    config = with_mask(stretched, asked.window, asked.sink_tokens, asked.top_k)
-    (stream, apart), tokenizer = _text(source, data, changes.get("data", {})), source.tokenizer()
-    if needle and stream.examples:
-        raise InputError("--needle hides a key in text, which a model of a synthetic task can't read")
-    length = asked.length or (data is None and train.test_length) or train.length
-    settings = length, tokenizer.start, train.packed, tokenizer.starts
-    text = Sequences(stream, *settings)
-    tokens = asked.tokens or (train.eval_tokens if data is None and not asked.sequences else None)
-    subset = EvalSubset(text, tokens, asked.sequences, asked.score_from)
-    batch = min(asked.batch or max(1, train.micro_batch * train.length // text.length), len(subset.chosen))
-    loaded = model if isinstance(model, LoadedModel) else source.load()  # last, since it can take minutes
-    masked = Model.abstract(config).with_weights(loaded.weights())
+    unmasked_config = RunConfig.parse(with_rope(source.config.model_dump(), changes.get("model", {})))
+    config = with_mask(unmasked_config, counts.window, counts.sink_tokens, counts.top_k)
 
-    extras, scorer = dict[str, Any](), Scorer(masked, devices, batch, packed=text.packed)
-    packing = scorer if text.packed else Scorer(masked, devices, batch, packed=True)
+    text, texts_by_source = _find_text(source, data, changes.get("data", {}))
+    tokenizer = source.tokenizer()
+    if needle and text.examples:
+        raise InputError("--needle hides a key in text, which a model of a synthetic task can't read")
+    subset = _choose_subset(text, tokenizer, source.config.train, counts, is_test_text=data is None)
+    batch = _choose_batch(subset, source.config.train, counts)
+
+    # The weights come last, since loading them can take minutes.
+    loaded = model if isinstance(model, LoadedModel) else source.load()
+    masked = Model.abstract(config).with_weights(loaded.weights())
+    scorer = Scorer(masked, devices, batch, packed=subset.sequences.packed)
+    packed_scorer = scorer if scorer.packed else Scorer(masked, devices, batch, packed=True)
+    far_context = counts.far_context or source.config.train.far_context
+    held_out = HeldOut(masked, subset, tokenizer, packed_scorer, devices, far_context)
+
+    extras: dict[str, Any] = {}
     if needle:  # first, since it refuses sequences that are too short
-        extras["needle"] = needle_grid(packing, masked.weights(), text, tokenizer)
-        if not extras["needle"]:
-            raise InputError(f"a needle and its question don't fit in {text.length} tokens; raise --length")
-    if asked.far_context:
-        extras |= (gain := far_context_gain(packing, masked.weights(), subset, asked.far_context))
-        if not gain:
-            log.warning("no scored token has twice %d tokens of context, so no gain is measured", asked.far_context)
+        extras["needle"] = _needle_cells(held_out)
+    if counts.far_context:
+        extras |= _far_context_gain(held_out, counts.far_context)
     if first_token:
         extras |= first_token_probes(masked, subset, batch, devices)
     if share:
-        real = Model.abstract(stretched.with_mixers(kinds.unindexed)).with_weights(loaded.weights())
-        shares = attention_share(masked, real, subset, batch)
-        if not (known := [each for each in shares if each is not None]):
-            raise InputError("--share needs a layer with softmax attention of a built-in kind")
-        extras |= {"attention_share": sum(known) / len(known), "attention_share_by_layer": shares}
-
+        unmasked = Model.abstract(unmasked_config.with_mixers(kinds.unindexed)).with_weights(loaded.weights())
+        extras |= _attention_share(masked, unmasked, subset, batch)
     if attention_map is not None:
-        extras["attention_map"] = map_of(masked, subset, attention_map)
-
-    if probes:
-        placed = masked.with_weights(packing.placed(masked.weights()))
-        far = asked.far_context or train.far_context
-        extras["probes"] = run_probes(probes, HeldOut(placed, subset, tokenizer, packing, devices, far))
-
-    for name, own in apart.items():
-        part = dataclasses.replace(subset, sequences=Sequences(own, *settings))
-        scores = _scores(scorer.metric_sums(masked.weights(), part), part, loaded.source)
-        extras.setdefault("sources", {})[name] = {key: scores[key] for key in scores if key in _OF_A_SOURCE}
-    return _scores(scorer.metric_sums(masked.weights(), subset), subset, loaded.source) | extras
+        extras["attention_map"] = attention_map_of(masked, subset, attention_map)
+    if probe_names:
+        placed = masked.with_weights(packed_scorer.placed(masked.weights()))
+        extras["probes"] = run_probes(probe_names, dataclasses.replace(held_out, model=placed))
+    if texts_by_source:
+        extras["sources"] = _scores_by_source(scorer, masked.weights(), subset, texts_by_source, loaded.source)
+    return _scores(scorer, masked.weights(), subset, loaded.source) | extras
 
 
-def _scores(sums: MetricSums, subset: EvalSubset, source: Source) -> dict[str, Any]:
-    trained, length = source.training_length, subset.sequences.length
-    total: dict[str, Any] = sums.score()._asdict() | ({} if source.step is None else {"step": source.step})
-    total |= {"length": length, "sequences": len(subset.chosen)}
-    if trained and trained < length:
-        total["training_length"] = trained
-        for side, begin, end in (("within", 0, trained), ("beyond", trained, None)):
-            scored = sums.tokens[begin:end].any()
-            total[f"loss_{side}_training_length"] = sums.score(begin, end).loss if scored else None
-        if total["loss_beyond_training_length"] is None:
-            log.warning("no scored token has more of its document before it than the training length")
-    total["loss_by_position"] = spans(sums, trained)
-    if share := (stream := subset.sequences.stream).unscored_share:
-        total["unscored_share"] = share
-    if not stream.keeps_its_text:
-        total["lost_text_share"] = stream.lost
-    if stream.examples or not stream.keeps_its_text:
-        for score in (total, *total["loss_by_position"]):
-            del score["bits_per_byte"], score["bytes"]
-    return total
+def _known_probes(probes: str | Sequence[str]) -> Sequence[str]:
+    """Returns the probes' names, and refuses an unknown one before any slow work."""
+    names = [probes] if isinstance(probes, str) else probes
+    for name in names:
+        probe_named(name)
+    return names
+
+
+def _source_of(model: LoadedModel | str | os.PathLike[str], step: int | None) -> Source:
+    if not isinstance(model, LoadedModel):
+        return find_source(model, step)
+    if step is not None:
+        raise InputError("the model is already loaded; give the step to load, or give a folder here")
+    return model.source
 
 
 def _check_keys(changes: presets.Tree, has_data: bool) -> None:
-    allowed = (*_READING_KEYS, *(() if has_data else _PLACES), *_OF_ROPE)
+    """Refuses the overrides that `evaluate` can't honour. Where a run's data is matters only if no other is named."""
+    allowed = _READING_KEYS + _ROPE_KEYS if has_data else _READING_KEYS + _LOCATION_KEYS + _ROPE_KEYS
     for key, _ in presets.dotted(changes):
-        if ".".join(key.split(".")[:2]) not in allowed:
+        section_and_name = ".".join(key.split(".")[:2])
+        if section_and_name not in allowed:
             raise InputError(f"eval can't take {key!r}; the keys that it can set are {', '.join(allowed)}")
 
 
-def _text(source: Source, data: str | os.PathLike[str] | None, keys: presets.Tree) -> tuple[Stream, dict[str, Stream]]:
-    """The text, and that of each of a run's sources if it has several."""
+def _find_text(
+    source: Source, data: str | os.PathLike[str] | None, changes: presets.Tree
+) -> tuple[Stream, dict[str, Stream]]:
+    """Returns the text to score, and the test text of each of a run's sources if it has several."""
     if data is None:
-        if "task" in keys:  # the test examples take them, and the model's own task stays what it was
-            keys["test_task"] = source.config.data.test_task | keys.pop("task")
-        corpus = source.own_corpus(keys)[1]
+        if "task" in changes:  # only the test examples change, so that the model's own task stays what it was
+            task_changes = changes.pop("task")
+            changes["test_task"] = source.config.data.test_task | task_changes
+        _, corpus = source.own_corpus(changes)
         return corpus.test, {name: text.test for name, text in corpus.scored_apart.items()}
     if not os.fspath(data):
         raise InputError("--data is empty")
-    config = DataConfig.parse(source.config.data.model_dump(include=OF_ANY_FILE) | keys, "data.")
-    return tokenised("--data", find_parts("--data", os.fspath(data), config), source.tokenizer(), config), {}
+    config = DataConfig.parse(source.config.data.model_dump(include=OF_ANY_FILE) | changes, "data.")
+    parts = find_parts("--data", os.fspath(data), config)
+    return tokenised("--data", parts, source.tokenizer(), config), {}
+
+
+def _choose_subset(
+    text: Stream, tokenizer: Tokenizer, train: TrainConfig, counts: _Counts, *, is_test_text: bool
+) -> EvalSubset:
+    """Cuts the text into sequences, and chooses among them. By default a run's test text is scored as the run did."""
+    length = counts.length
+    tokens = counts.tokens
+    if is_test_text and not length:
+        length = train.test_length
+    if is_test_text and not tokens and not counts.sequences:
+        tokens = train.eval_tokens
+    sequences = Sequences(text, length or train.length, tokenizer.start, train.packed, tokenizer.starts)
+    return EvalSubset(sequences, tokens, counts.sequences, counts.score_from)
+
+
+def _choose_batch(subset: EvalSubset, train: TrainConfig, counts: _Counts) -> int:
+    """Returns how many sequences to score at once. By default they have as many tokens as training's micro-batch."""
+    default = max(1, train.micro_batch * train.length // subset.sequences.length)
+    return min(counts.batch or default, len(subset.chosen))
+
+
+def _needle_cells(held_out: HeldOut) -> list[dict[str, Any]]:
+    sequences = held_out.subset.sequences
+    cells = needle_grid(held_out.scorer, held_out.model.weights(), sequences, held_out.tokenizer)
+    if not cells:
+        raise InputError(f"a needle and its question don't fit in {sequences.length} tokens; raise --length")
+    return cells
+
+
+def _far_context_gain(held_out: HeldOut, window: int) -> dict[str, float]:
+    gain = far_context_gain(held_out.scorer, held_out.model.weights(), held_out.subset, window)
+    if not gain:
+        log.warning("no scored token has twice %d tokens of context, so no gain is measured", window)
+    return gain
+
+
+def _attention_share(masked: Model, unmasked: Model, subset: EvalSubset, batch: int) -> dict[str, Any]:
+    by_layer = attention_share(masked, unmasked, subset, batch)
+    measured = [share for share in by_layer if share is not None]
+    if not measured:
+        raise InputError("--share needs a layer with softmax attention of a built-in kind")
+    return {"attention_share": sum(measured) / len(measured), "attention_share_by_layer": by_layer}
+
+
+def _scores_by_source(
+    scorer: Scorer, weights: Weights, subset: EvalSubset, texts: dict[str, Stream], source: Source
+) -> dict[str, dict[str, Any]]:
+    """Scores each of the texts alone, cut and sampled as `subset` is."""
+    mixed = subset.sequences
+    by_source = {}
+    for name, text in texts.items():
+        sequences = Sequences(text, mixed.length, mixed.start_token, mixed.packed, mixed.starts)
+        scores = _scores(scorer, weights, dataclasses.replace(subset, sequences=sequences), source)
+        by_source[name] = {key: value for key, value in scores.items() if key in _SCORES_OF_A_SOURCE}
+    return by_source
+
+
+def _scores(scorer: Scorer, weights: Weights, subset: EvalSubset, source: Source) -> dict[str, Any]:
+    """Returns the scores that `evaluate` always gives."""
+    sums = scorer.metric_sums(weights, subset)
+    scores: dict[str, Any] = sums.score()._asdict()
+    if source.step is not None:
+        scores["step"] = source.step
+    scores["length"] = subset.sequences.length
+    scores["sequences"] = len(subset.chosen)
+    if source.training_length and source.training_length < subset.sequences.length:
+        scores |= _losses_around(source.training_length, sums)
+    scores["loss_by_position"] = spans(sums, source.training_length)
+
+    text = subset.sequences.stream
+    if text.unscored_share:
+        scores["unscored_share"] = text.unscored_share
+    if not text.keeps_its_text:
+        scores["lost_text_share"] = text.lost
+    if text.examples or not text.keeps_its_text:  # then the tokens stand for no known number of bytes
+        for score in (scores, *scores["loss_by_position"]):
+            del score["bits_per_byte"]
+            del score["bytes"]
+    return scores
+
+
+def _losses_around(training_length: int, sums: MetricSums) -> dict[str, float | None]:
+    """Returns the loss at the positions that the model was trained on, and at those beyond them."""
+    loss_within = None
+    if sums.tokens[:training_length].any():
+        loss_within = sums.score(end=training_length).loss
+    loss_beyond = None
+    if sums.tokens[training_length:].any():
+        loss_beyond = sums.score(begin=training_length).loss
+    else:
+        log.warning("no scored token has more of its document before it than the training length")
+    return {
+        "training_length": training_length,
+        "loss_within_training_length": loss_within,
+        "loss_beyond_training_length": loss_beyond,
+    }

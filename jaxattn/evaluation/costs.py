@@ -9,7 +9,7 @@ from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
 from jaxattn.config import kinds, presets
 from jaxattn.config.conversion import converted
 from jaxattn.config.presets import Config, Overrides
-from jaxattn.config.run import read_run_config
+from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.data.tokenizer import tokenizer_for
 from jaxattn.errors import unknown
 from jaxattn.model import cost as formulas
@@ -20,8 +20,8 @@ from jaxattn.runtime.chips import Chip, read_chip
 from jaxattn.runtime.schema import Count, Section
 
 _PUBLISHED_LENGTH = 131_072
-_COMPARED = ("cache_bytes", "decode_score_flops_per_token")
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
+_LENGTH_DIVISORS = 64, 16, 4, 1
+_BYTES_BY_DTYPE = {"float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
 
 class _Options(Section):
@@ -59,68 +59,122 @@ def cost(
             `tokens_per_second_bound` and `tokens_per_second_bound_at_largest_batch`. `by_length` has the same at 1/64,
             1/16, 1/4 and all of the length.
     """
-    asked = _Options.parse({"length": length, "batch": batch, "cache_dtype": cache_dtype})
-    shape, changes, device = _published_shape(config), presets.merged(overrides), chip and read_chip(chip)
-    experts = Experts.parse(own) if shape and (own := shape.pop("experts", None)) else None
-    if shape and changes.get("architecture"):
-        shape = converted(read_run_config(shape), changes.pop("architecture"))
-    if not shape and isinstance(config, str | os.PathLike) and Path(config, "run.json").exists():
-        config = Path(config, "config.yaml")
-    run = read_run_config(shape or config, changes).last_stage
+    options = _Options.parse({"length": length, "batch": batch, "cache_dtype": cache_dtype})
+    shape = _published_shape(config)
+    changes = presets.merged(overrides)
+    device = read_chip(chip) if chip else None
+    experts = None
+    if shape:
+        run, experts = _read_published(shape, changes)
+        length = options.length or _PUBLISHED_LENGTH
+    else:
+        run = _read_ours(config, changes)
+        length = options.length or run.train.length
     if run.model.vocab_size is None:
         run = run.with_vocab_size(tokenizer_for(run.data).vocab_size)
     if device and run.model.dtype == "auto":
         run = run.with_dtype(device.dtype)
-    model, dense_model = Model.abstract(run), Model.abstract(run.with_mixers(kinds.dense))
-    size, entry_bytes = formulas.bytes_of_a_number(model), _BYTES.get(asked.cache_dtype or "")
 
-    def figures(length: int) -> dict[str, Any]:
-        own, dense = (
-            formulas.cost(each, length, run.train.dense_fraction, entry_bytes) for each in (model, dense_model)
-        )
-        own = experts.applied(own, model, length) if experts else own
-        active = own.parameters - (experts.idle_parameters(model) if experts else 0)
-        read = size * (active - (0 if run.model.tie_embeddings else model.embedding.size))  # a token looks up one row
-        found = {"length": length, "parameters": own.parameters, "active_parameters": active}
-        found |= {"weight_bytes": size * own.parameters} | own._asdict()
-        found["total_bytes_per_token"] = read // asked.batch + own.decode_bytes_per_token
-        found |= {f"dense_{name}": getattr(dense, name) for name in _COMPARED}
-        if device:
-            found |= _on_chip(device, run.model.dtype, own, found["weight_bytes"], read, asked.batch)
-        return found
-
-    length = asked.length or (_PUBLISHED_LENGTH if shape else run.train.length)
-    by_length = [figures(length // part) for part in (64, 16, 4, 1) if length >= part]
-    return by_length[-1] | {"batch": asked.batch, "by_length": by_length}
+    counter = _CostCounter(run, experts, options, device)
+    by_length = [counter.at_length(length // divisor) for divisor in _LENGTH_DIVISORS if length >= divisor]
+    return by_length[-1] | {"batch": options.batch, "by_length": by_length}
 
 
-def _on_chip(
-    chip: Chip, dtype: str, cost: formulas.Cost, weight_bytes: int, weights_read: int, batch: int
-) -> dict[str, Any]:
-    """A roofline: a step takes at least as long as its reads, and as its arithmetic. What doesn't fit gets 0."""
-    largest = max(int((chip.memory - weight_bytes) // max(cost.cache_bytes, 1)), 0)
+class _CostCounter:
+    """Counts the cost of one model, served in one way, at any length."""
 
-    def bound(batch: int) -> float:
-        reading = (weights_read + batch * cost.decode_bytes_per_token) / chip.bandwidth
-        return batch / max(reading, batch * cost.decode_flops_per_token / (chip.peak_in(dtype) or math.inf))
+    def __init__(self, run: RunConfig, experts: Experts | None, options: _Options, chip: Chip | None) -> None:
+        self._run = run
+        self._experts = experts
+        self._chip = chip
+        self._batch = options.batch
+        self._model = Model.abstract(run)
+        self._dense_model = Model.abstract(run.with_mixers(kinds.dense))
+        self._bytes_of_a_weight = formulas.bytes_of_a_number(self._model)
+        self._bytes_of_a_cache_entry = _BYTES_BY_DTYPE[options.cache_dtype] if options.cache_dtype else None
 
-    return {
-        "largest_batch": largest,
-        "tokens_per_second_bound": bound(batch) if batch <= largest else 0.0,
-        "tokens_per_second_bound_at_largest_batch": bound(largest),
-    }
+    def at_length(self, length: int) -> dict[str, Any]:
+        dense_fraction = self._run.train.dense_fraction
+        cost = formulas.cost(self._model, length, dense_fraction, self._bytes_of_a_cache_entry)
+        dense_cost = formulas.cost(self._dense_model, length, dense_fraction, self._bytes_of_a_cache_entry)
+        idle_parameters = 0
+        if self._experts:
+            cost = self._experts.applied(cost, self._model, length)
+            idle_parameters = self._experts.idle_parameters(self._model)
+        active_parameters = cost.parameters - idle_parameters
+
+        parameters_read = active_parameters
+        if not self._run.model.tie_embeddings:
+            parameters_read -= self._model.embedding.size  # a token looks up only one row
+        weight_bytes_read = self._bytes_of_a_weight * parameters_read
+        weight_bytes = self._bytes_of_a_weight * cost.parameters
+
+        figures = {
+            "length": length,
+            "parameters": cost.parameters,
+            "active_parameters": active_parameters,
+            "weight_bytes": weight_bytes,
+            **cost._asdict(),
+            "total_bytes_per_token": weight_bytes_read // self._batch + cost.decode_bytes_per_token,
+            "dense_cache_bytes": dense_cost.cache_bytes,
+            "dense_decode_score_flops_per_token": dense_cost.decode_score_flops_per_token,
+        }
+        if self._chip:
+            figures |= self._roofline(self._chip, cost, weight_bytes, weight_bytes_read)
+        return figures
+
+    def _roofline(self, chip: Chip, cost: formulas.Cost, weight_bytes: int, weight_bytes_read: int) -> dict[str, Any]:
+        """Bounds decoding: a step takes at least as long as its reads, and as its arithmetic."""
+        bytes_for_caches = chip.memory - weight_bytes
+        largest_batch = max(int(bytes_for_caches // max(cost.cache_bytes, 1)), 0)
+        peak_flops = chip.peak_in(self._run.model.dtype) or math.inf
+
+        def tokens_per_second(batch: int) -> float:
+            if batch > largest_batch:
+                return 0.0
+            seconds_reading = (weight_bytes_read + batch * cost.decode_bytes_per_token) / chip.bandwidth
+            seconds_computing = batch * cost.decode_flops_per_token / peak_flops
+            return batch / max(seconds_reading, seconds_computing)
+
+        return {
+            "largest_batch": largest_batch,
+            "tokens_per_second_bound": tokens_per_second(self._batch),
+            "tokens_per_second_bound_at_largest_batch": tokens_per_second(largest_batch),
+        }
 
 
 def _published_shape(config: Config) -> presets.Tree | None:
-    shapes, architectures = presets.preset_names("shape"), presets.preset_names("architecture")
+    """Returns the config of a published model, with its `experts`, or None if `config` is one of ours."""
+    shapes = presets.preset_names("shape")
+    architectures = presets.preset_names("architecture")
     if not isinstance(config, str | os.PathLike) or config in architectures:
         return None
     if config in shapes:
         return presets.preset("shape", config)
-    if Path(config, "run.json").exists():
+    if _is_a_run_folder(config):
         return None
-    if found := Pretrained.find(config):
-        return found.config().model_dump() | {"experts": found.description.experts}
+    pretrained = Pretrained.find(config)
+    if pretrained:
+        return pretrained.config().model_dump() | {"experts": pretrained.description.experts}
     if not presets.names_a_file(config):
         raise unknown("architecture or shape", str(config), architectures + shapes)
     return None
+
+
+def _read_published(shape: presets.Tree, changes: presets.Tree) -> tuple[RunConfig, Experts | None]:
+    """Reads a published shape. An `architecture` among the changes converts its attention."""
+    expert_keys = shape.pop("experts", None)
+    experts = Experts.parse(expert_keys) if expert_keys else None
+    if changes.get("architecture"):
+        shape = converted(read_run_config(shape), changes.pop("architecture"))
+    return read_run_config(shape, changes).last_stage, experts
+
+
+def _read_ours(config: Config, changes: presets.Tree) -> RunConfig:
+    if isinstance(config, str | os.PathLike) and _is_a_run_folder(config):
+        config = Path(config, "config.yaml")
+    return read_run_config(config, changes).last_stage
+
+
+def _is_a_run_folder(path: str | os.PathLike[str]) -> bool:
+    return Path(path, "run.json").exists()

@@ -9,51 +9,75 @@ from jaxattn.evaluation.plots import Series
 
 Results = dict[str, dict[str, Any]]
 
-_COSTS = {
+_COST_AXES = {
     "cache_bytes": "Cache bytes of one sequence",
     "total_bytes_per_token": "Bytes read per decoded token",
     "train_flops_per_token": "Training FLOPs per token",
 }
+# For each measure that has a value in every layer, its file's name and its axis.
 _BY_LAYER = {
     "attention_share_by_layer": ("attention-kept", "Share of attention kept"),
     "first_token_mass": ("first-token", "Share of attention on the first token"),
     "sink_head_share": ("sink-heads", "Share of heads with the first token as a sink"),
 }
-_TOKENS = "{:,.0f}".format
 
 
 def of_costs(results: Results) -> dict[str, Figure]:
-    def against_length(key: str) -> Figure:
-        series = [
-            Series(name, *([each[field] for each in own["by_length"]] for field in ("length", key)))
-            for name, own in results.items()
-        ]
-        return plots.lines(series, plots.styles(list(results)), "Tokens", _COSTS[key], log_x=_TOKENS, log_y=True)
-
-    return {key.replace("_", "-"): against_length(key) for key in _COSTS}
+    """Draws each cost against the length."""
+    styles = plots.styles(list(results))
+    figures = {}
+    for key, axis in _COST_AXES.items():
+        series = []
+        for name, result in results.items():
+            lengths = [costs["length"] for costs in result["by_length"]]
+            values = [costs[key] for costs in result["by_length"]]
+            series.append(Series(name, lengths, values))
+        figures[key.replace("_", "-")] = plots.lines(series, styles, "Tokens", axis, log_x=_token_tick, log_y=True)
+    return figures
 
 
 def of_scores(results: Results) -> dict[str, Figure]:
-    """In bits per byte where all have them, since those don't depend on the tokenizer."""
-    has_bits, looks = all("bits_per_byte" in own for own in results.values()), plots.styles(list(results))
-    key, axis = ("bits_per_byte", "Bits per byte") if has_bits else ("loss", "Loss (nats)")
-    series = [
-        Series(
-            name,
-            [span["last"] + 1 for span in own["loss_by_position"]],
-            [span[key] for span in own["loss_by_position"]],
-        )
-        for name, own in results.items()
-    ]
-    figures = {"loss-by-position": plots.lines(series, looks, "Tokens so far in the document", axis, log_x=_TOKENS)}
-    for key, (file, axis) in _BY_LAYER.items():
-        known = {
-            name: {at: x for at, x in enumerate(own.get(key, [])) if x is not None} for name, own in results.items()
-        }
-        if series := [Series(name, list(own), list(own.values())) for name, own in known.items() if own]:
-            figures[file] = plots.lines(series, looks, "Layer", axis)
-    for number, own in enumerate(results.values(), 1):
-        if found := own.get("attention_map"):
-            panels = {f"Attention in layer {found['layer']}": found["weights"], "Its mask": found["mask"]}
-            figures["attention-map" + f"-{number}" * (len(results) > 1)] = plots.maps(panels)
+    """Draws the loss by position, and whichever measures by layer and attention maps the results have."""
+    styles = plots.styles(list(results))
+    figures = {"loss-by-position": _loss_by_position(results, styles)}
+    for key, (file_name, axis) in _BY_LAYER.items():
+        series = _series_by_layer(results, key)
+        if series:
+            figures[file_name] = plots.lines(series, styles, "Layer", axis)
+    for number, result in enumerate(results.values(), 1):
+        attention = result.get("attention_map")
+        if attention:
+            file_name = f"attention-map-{number}" if len(results) > 1 else "attention-map"
+            panels = {f"Attention in layer {attention['layer']}": attention["weights"], "Its mask": attention["mask"]}
+            figures[file_name] = plots.maps(panels)
     return figures
+
+
+def _loss_by_position(results: Results, styles: dict[str, plots.Style]) -> Figure:
+    """Draws bits per byte if all the results have them, since those don't depend on the tokenizer."""
+    if all("bits_per_byte" in result for result in results.values()):
+        key = "bits_per_byte"
+        axis = "Bits per byte"
+    else:
+        key = "loss"
+        axis = "Loss (nats)"
+    series = []
+    for name, result in results.items():
+        tokens_so_far = [span["last"] + 1 for span in result["loss_by_position"]]
+        losses = [span[key] for span in result["loss_by_position"]]
+        series.append(Series(name, tokens_so_far, losses))
+    return plots.lines(series, styles, "Tokens so far in the document", axis, log_x=_token_tick)
+
+
+def _series_by_layer(results: Results, key: str) -> list[Series]:
+    """Returns a series for each model that has this measure, without the layers that lack it."""
+    series = []
+    for name, result in results.items():
+        by_layer = {layer: value for layer, value in enumerate(result.get(key, [])) if value is not None}
+        if by_layer:
+            series.append(Series(name, list(by_layer), list(by_layer.values())))
+    return series
+
+
+def _token_tick(tokens: float) -> str:
+    return f"{tokens:,.0f}"

@@ -8,13 +8,20 @@ from jaxattn.evaluation.score import MetricSums
 
 
 def spans(sums: MetricSums, training_length: int | None = None) -> list[dict[str, float]]:
-    """A `Score` for each span of positions that has tokens, from `first` to `last`. They double in size."""
+    """Returns a `Score` for each span of positions that has tokens, with its `first` and `last` such position.
+
+    The spans double in size, and one also ends at the training length.
+    """
     length = len(sums.tokens) - 1
-    edges = {0, length + 1, *(1 << power for power in range((length - 1).bit_length()))}
+    powers_of_two = [1 << power for power in range((length - 1).bit_length())]
+    edges = {0, *powers_of_two, length + 1}
     if training_length and training_length < length:
         edges.add(training_length)
-    return [
-        {"first": begin + int(used[0]), "last": begin + int(used[-1])} | sums.score(begin, end)._asdict()
-        for begin, end in itertools.pairwise(sorted(edges))
-        if len(used := np.flatnonzero(sums.tokens[begin:end]))
-    ]
+
+    scores = []
+    for begin, end in itertools.pairwise(sorted(edges)):
+        scored_positions = begin + np.flatnonzero(sums.tokens[begin:end])
+        if len(scored_positions):
+            extent = {"first": int(scored_positions[0]), "last": int(scored_positions[-1])}
+            scores.append(extent | sums.score(begin, end)._asdict())
+    return scores

@@ -15,6 +15,8 @@ PerToken = Int[np.ndarray, "batch time"]
 
 
 class Passage(NamedTuple):
+    """A batch to score, with what is needed to sum its losses by position and by byte."""
+
     batch: Batch
     positions: PerToken  # of each target, in the part of its document that its sequence holds
     sizes: PerToken  # each target's bytes
@@ -22,7 +24,10 @@ class Passage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EvalSubset:
-    """Some of the sequences. Whatever the start token does, number `n` has the text from token `n * length` on."""
+    """The sequences of a text that are scored.
+
+    Whatever the start token does, sequence number `n` has the text from token `n * length` on.
+    """
 
     sequences: Sequences
     most_tokens: int | None = None  # an even sample of about this many
@@ -32,33 +37,43 @@ class EvalSubset:
     def __post_init__(self) -> None:
         if self.most_tokens and self.first:
             raise InputError("--tokens and --sequences both choose what to score; give only one")
-        if self.score_from >= (length := self.sequences.length):
+        length = self.sequences.length
+        if self.score_from >= length:
             raise InputError(f"--score-from {self.score_from} leaves none of a sequence's {length} tokens")
 
     @property
     def chosen(self) -> Int[np.ndarray, " sequences"]:
+        """Returns the numbers of the sequences."""
         if self.first:
             return np.arange(min(self.first, len(self.sequences)))
         return self.sequences.sample(self.most_tokens)
 
     @property
     def first_column(self) -> int:
-        """No earlier one has a target."""
+        """Returns the first column of a batch that can have a target."""
         return max(0, self.score_from - self.sequences.ahead)
 
     def passages(self, batch: int) -> Iterator[Passage]:
-        chosen, scored = self.chosen, False
+        """Yields the chosen sequences, `batch` at a time. A batch with nothing to score is skipped."""
+        chosen = self.chosen
+        has_scored_any = False
         for numbers in np.split(chosen, range(batch, len(chosen), batch)):
-            if (passage := self._read(numbers)).batch.scored.any():
-                scored = True
+            passage = self._read(numbers)
+            if passage.batch.scored.any():
+                has_scored_any = True
                 yield passage
-        if not scored:
+        if not has_scored_any:
             raise InputError(f"nothing to score: no sequence has a token to predict from place {self.score_from} on")
 
     def _read(self, numbers: Int[np.ndarray, " batch"]) -> Passage:
         inputs, targets, segment_ids = self.sequences.read(numbers)
-        length, ahead = self.sequences.length, self.sequences.ahead
-        columns, sizes = np.arange(length), self.sequences.target_bytes(numbers)
-        targets = np.where((columns + ahead) % length >= self.score_from, targets, -1)
-        begins = np.maximum.accumulate(columns * (segment_ids != np.roll(segment_ids, 1, axis=1)), axis=1)
-        return Passage(Batch(inputs, targets, segment_ids), columns - begins + ahead, sizes)
+        length = self.sequences.length
+        ahead = self.sequences.ahead
+        columns = np.arange(length)
+        places_of_targets = (columns + ahead) % length
+        targets = np.where(places_of_targets >= self.score_from, targets, -1)
+
+        starts_a_document = segment_ids != np.roll(segment_ids, 1, axis=1)
+        document_starts = np.maximum.accumulate(np.where(starts_a_document, columns, 0), axis=1)
+        positions = columns - document_starts + ahead
+        return Passage(Batch(inputs, targets, segment_ids), positions, self.sequences.target_bytes(numbers))

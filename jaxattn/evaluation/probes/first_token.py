@@ -14,11 +14,12 @@ from jaxattn.model.devices import Devices
 
 Sums = Float[Array, "batch ..."]
 
-_SINK = 0.3  # a head that gives the first token more uses it as a sink (Gu et al., arxiv.org/abs/2410.10781)
+# A head that gives the first token more than this uses it as a sink (Gu et al., arxiv.org/abs/2410.10781).
+_SINK_THRESHOLD = 0.3
 
 
 class FirstToken(Probe):
-    """The attention that the first token gets, and the share of heads that are sinks, over all softmax layers."""
+    """Measures the attention that the first token gets, and the share of heads that are sinks, in softmax layers."""
 
     name = "first-token"
 
@@ -33,24 +34,42 @@ class FirstToken(Probe):
 
 
 def first_token_probes(model: Model, subset: EvalSubset, batch: int, devices: Devices) -> dict[str, list[float | None]]:
-    """For each layer, the mean over its heads, and the share of them that are sinks; None without a softmax.
+    """Returns each layer's mean attention to the first token, and the share of its heads that are sinks.
 
-    A head's is a mean over the queries that are scored. The first token's own is left out, since it has nothing else.
+    Both are None for a layer without a softmax. A head's attention is a mean over the queries that are scored. The
+    first token's own query is left out, since it has nothing else to read.
     """
 
     def sequence_sums(weights: Weights, batch: Batch) -> tuple[list[Sums | None], Sums]:
-        trained, segment_ids = model.with_weights(weights), jnp.asarray(batch.segment_ids)
-        counted, inputs = (positions(segment_ids) > 0) & batch.scored, trained.mixer_inputs([batch])
-        masses = [mixer.first_token_mass(x, segment_ids) for mixer, (x,) in zip(trained.mixers, inputs, strict=False)]
-        sums = [None if mass is None else jnp.atleast_3d(mass).sum(1, where=counted[..., None]) for mass in masses]
+        """Returns each layer's attention to the first token, summed over the queries, and the number of those."""
+        trained = model.with_weights(weights)
+        segment_ids = jnp.asarray(batch.segment_ids)
+        counted = (positions(segment_ids) > 0) & batch.scored
+        sums: list[Sums | None] = []
+        for mixer, (x,) in zip(trained.mixers, trained.mixer_inputs([batch]), strict=False):
+            mass = mixer.first_token_mass(x, segment_ids)
+            if mass is None:
+                sums.append(None)
+            else:
+                sums.append(jnp.atleast_3d(mass).sum(1, where=counted[..., None]))
         return sums, counted.sum(1)
 
-    measure, size = jax.jit(devices.on_shares(sequence_sums)), devices.padded_batch(batch)
+    measure = jax.jit(devices.on_shares(sequence_sums))
+    padded_batch = devices.padded_batch(batch)
     weights = jax.device_put(model.weights(), devices.everywhere)
-    results = [jax.device_get(measure(weights, devices.shard(each.batch, size))) for each in subset.passages(size)]
-    sums, count = jax.tree.map(lambda *parts: np.sum(parts, (0, 1), float), *results)
-    by_head = [None if total is None or not count else total / count for total in sums]
-    return {
-        "first_token_mass": [None if each is None else float(each.mean()) for each in by_head],
-        "sink_head_share": [None if each is None else float((each > _SINK).mean()) for each in by_head],
-    }
+    by_passage = []
+    for passage in subset.passages(padded_batch):
+        by_passage.append(jax.device_get(measure(weights, devices.shard(passage.batch, padded_batch))))
+    sums_by_layer, queries = jax.tree.map(lambda *parts: np.sum(parts, axis=(0, 1), dtype=float), *by_passage)
+
+    masses: list[float | None] = []
+    sink_shares: list[float | None] = []
+    for sum_by_head in sums_by_layer:
+        if sum_by_head is None or not queries:
+            masses.append(None)
+            sink_shares.append(None)
+        else:
+            mass_by_head = sum_by_head / queries
+            masses.append(float(mass_by_head.mean()))
+            sink_shares.append(float((mass_by_head > _SINK_THRESHOLD).mean()))
+    return {"first_token_mass": masses, "sink_head_share": sink_shares}

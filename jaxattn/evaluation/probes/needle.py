@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxattn.data.batches import Sequences
 from jaxattn.data.tokenizer import Tokenizer
@@ -15,11 +16,13 @@ from jaxattn.evaluation.probes.probe import HeldOut, Probe
 from jaxattn.evaluation.score import Scorer
 from jaxattn.model.decoder import Weights
 
-_LEAD, _END, _LETTERS = " The key is", ".", 6
+_LEAD = " The key is"
+_END = "."
+_LETTERS_IN_A_KEY = 6
 
 
 class Needle(Probe):
-    """The recall of a hidden key, as a mean over the lengths and depths of `needle_grid`."""
+    """Measures the recall of a hidden key, as a mean over the lengths and depths of `needle_grid`."""
 
     name = "needle"
 
@@ -37,6 +40,8 @@ class Needle(Probe):
 
 
 class _Trial(NamedTuple):
+    """The tokens of one needle, and of the decoy that takes its key's place for comparison."""
+
     lead: list[int]  # comes before the key, in the needle and in the question
     key: list[int]
     decoy: list[int]
@@ -51,13 +56,15 @@ class _Trial(NamedTuple):
         return len(self.lead) + len(self.key)
 
     def pairs(self, haystack: list[int], depth: float, start: list[int]) -> list[Pair]:
-        """With the key, then with the decoy. A needle overwrites the text, so nothing else moves."""
+        """Returns two prompts that ask for the key. The first has the key in its needle, and the second the decoy."""
         place = round(depth * (len(haystack) - self.needle_size))
-        needles = (self.lead + hidden + self.end for hidden in (self.key, self.decoy))
-        return [
-            (start + haystack[:place] + needle + haystack[place + len(needle) :] + self.lead, self.key)
-            for needle in needles
-        ]
+        pairs: list[Pair] = []
+        for hidden in (self.key, self.decoy):
+            needle = self.lead + hidden + self.end
+            # The needle overwrites the text, so that nothing else moves.
+            text = haystack[:place] + needle + haystack[place + len(needle) :]
+            pairs.append((start + text + self.lead, self.key))
+        return pairs
 
 
 def needle_grid(
@@ -69,7 +76,7 @@ def needle_grid(
     depths: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
     trials: int = 4,
 ) -> list[dict[str, Any]]:
-    """A cell for each `length` and `depth`, with its mean `gain` and `exact_match`.
+    """Returns a cell for each `length` and `depth`, with its mean `gain` and `exact_match`.
 
     The gain is the key's log-likelihood in nats, less what it is when the needle holds another key. So a model gains
     nothing from having seen that there is a key, and nothing at all from a needle beyond its reach.
@@ -81,29 +88,45 @@ def needle_grid(
         trials: How many keys and haystacks. Every cell, and every model, gets the same ones.
     """
     random = np.random.RandomState(0)
-    drawn, start = [_draw(tokenizer, random) for _ in range(trials)], [sequences.start_token] * (not sequences.ahead)
-    least = len(start) + max(trial.needle_size + trial.question_size for trial in drawn)
+    drawn_trials = [_draw_trial(tokenizer, random) for _ in range(trials)]
+    start = [] if sequences.ahead else [sequences.start_token]
+    shortest = len(start) + max(trial.needle_size + trial.question_size for trial in drawn_trials)
     if lengths is None:
-        lengths = [length for part in (4, 2, 1) if (length := sequences.length // part) >= least]
-    elif min(lengths) < least:
-        raise InputError(f"a needle and its question need {least} tokens, and don't fit in {min(lengths)}")
+        default_lengths = sequences.length // 4, sequences.length // 2, sequences.length
+        lengths = [length for length in default_lengths if length >= shortest]
+    elif min(lengths) < shortest:
+        raise InputError(f"a needle and its question need {shortest} tokens, and don't fit in {min(lengths)}")
 
-    # Of a mix, the source with the longest documents.
-    stream = max((part for _, part in sequences.stream.parts), key=lambda part: part.sizes.mean())
-    text, cells = stream.tokens["id"], list(itertools.product(lengths, depths))
+    text = _haystack_text(sequences)
+    grid = list(itertools.product(lengths, depths))
     pairs: list[Pair] = []
-    for (length, depth), (number, trial) in itertools.product(cells, enumerate(drawn)):
-        places = number * len(text) // trials + np.arange(length - len(start) - trial.question_size)
-        pairs += trial.pairs(text[places % len(text)].tolist(), depth, start)
-    scores = np.reshape(likelihoods(scorer, weights, pairs, sequences.length), (len(cells), trials, 2, 2))
-    return [
-        {"length": length, "depth": float(depth), "gain": float(key[0] - decoy[0]), "exact_match": float(key[1])}
-        for (length, depth), (key, decoy) in zip(cells, scores.mean(1), strict=True)
-    ]
+    for length, depth in grid:
+        for number, trial in enumerate(drawn_trials):
+            haystack_size = length - len(start) - trial.question_size
+            places = number * len(text) // trials + np.arange(haystack_size)
+            haystack = text[places % len(text)].tolist()
+            pairs += trial.pairs(haystack, depth, start)
+
+    # The last two axes are the pair (with the key, with the decoy) and the fields of its `Likelihood`.
+    scores = np.reshape(likelihoods(scorer, weights, pairs, sequences.length), (len(grid), trials, 2, 2))
+    cells = []
+    for (length, depth), (with_key, with_decoy) in zip(grid, scores.mean(axis=1), strict=True):
+        log_likelihood, exact_match = with_key
+        log_likelihood_with_decoy, _ = with_decoy
+        gain = log_likelihood - log_likelihood_with_decoy
+        cells.append({"length": length, "depth": float(depth), "gain": float(gain), "exact_match": float(exact_match)})
+    return cells
 
 
-def _draw(tokenizer: Tokenizer, random: np.random.RandomState) -> _Trial:
-    # Letters, since a model of prose has seen few digits. The key and the decoy share none.
+def _haystack_text(sequences: Sequences) -> Int[np.ndarray, " tokens"]:
+    """Returns the sequences' tokens. From a mix, it takes the source with the longest documents."""
+    sources = [source for _, source in sequences.stream.parts]
+    return max(sources, key=lambda source: source.sizes.mean()).tokens["id"]
+
+
+def _draw_trial(tokenizer: Tokenizer, random: np.random.RandomState) -> _Trial:
+    # A key is made of letters, since a model of prose has seen few digits. It shares none with the decoy.
     letters = "".join(random.permutation(list(string.ascii_lowercase)))
-    texts = [_LEAD, f" {letters[:_LETTERS]}", f" {letters[-_LETTERS:]}", _END]
-    return _Trial(*(tokens["id"].tolist() for tokens in tokenizer.records(texts)))
+    texts = [_LEAD, f" {letters[:_LETTERS_IN_A_KEY]}", f" {letters[-_LETTERS_IN_A_KEY:]}", _END]
+    lead, key, decoy, end = (tokens["id"].tolist() for tokens in tokenizer.records(texts))
+    return _Trial(lead, key, decoy, end)
