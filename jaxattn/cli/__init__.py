@@ -27,14 +27,16 @@ app.command()(cost.cost)
 app.command()(tune.tune)
 
 
-def _unless_an_echo(failure: "sys.UnraisableHookArgs") -> None:
-    """After a failed save, each of the storage library's threads reports this, and they can drown the real error."""
+def _report_unless_an_echo(failure: "sys.UnraisableHookArgs") -> None:
+    """Drops the error that each of the storage library's threads reports after a failed save, drowning the real one."""
+    # asyncio raises a plain RuntimeError, so only its text tells it apart.
     if str(failure.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(failure)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    sys.unraisablehook = _unless_an_echo
+    """Runs a command, and exits with status 2 if its input is wrong, or 1 if it fails."""
+    sys.unraisablehook = _report_unless_an_echo
     try:
         app(arguments, prog_name="jaxattn")
     except (InputError, RunError, OSError) as error:

@@ -42,46 +42,62 @@ _TEXT_KEYS = (
 
 
 def parse_overrides(words: Iterable[str] | None) -> list[presets.Tree]:
-    """A tree for each, in order. Scalars stay text for the schema to convert, so a path is never mistaken for YAML."""
+    """Returns a tree for each `key=value`, in order."""
     trees = []
     for word in words or ():
         key, equals, text = word.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{word!r} is not an override; write key=value, as in train.steps=100")
-        is_text = not key.startswith("grid.") and key.endswith(_TEXT_KEYS)
-        is_yaml = (text.startswith(("[", "{")) and not is_text) or text == "null"
-        trees.append(presets.nested({key: presets.parse_yaml(text, key) if is_yaml else text}))
+        value = presets.parse_yaml(text, key) if _is_yaml(key, text) else text
+        trees.append(presets.nested({key: value}))
     return trees
 
 
+def _is_yaml(key: str, text: str) -> bool:
+    """Says whether a value is a list, a mapping or null. A scalar stays text, so a path is never mistaken for YAML."""
+    if text == "null":
+        return True
+    takes_text = key.endswith(_TEXT_KEYS) and not key.startswith("grid.")
+    return text.startswith(("[", "{")) and not takes_text
+
+
 def config_or_default(config: str, words: list[str] | None) -> tuple[str, list[presets.Tree]]:
-    """For a command whose config may be left out, so that its first argument is an override."""
+    """Returns a command's config and overrides. If the config is left out, the first argument is an override."""
     if "=" in config and not Path(config).is_file():
-        config, words = "default", [config, *(words or [])]
+        return "default", parse_overrides([config, *(words or [])])
     return config, parse_overrides(words)
 
 
 def names_and_overrides(words: list[str]) -> tuple[list[str], list[presets.Tree]]:
-    """For a command that takes several models."""
-    if not (names := [word for word in words if "=" not in word or Path(word).exists()]):
+    """Splits the arguments of a command that takes several models into their distinct names and the overrides."""
+    names = [word for word in words if "=" not in word or Path(word).exists()]
+    if not names:
         raise InputError("name at least one model")
-    return list(dict.fromkeys(names)), parse_overrides(word for word in words if word not in names)
+    overrides = parse_overrides(word for word in words if word not in names)
+    return list(dict.fromkeys(names)), overrides
 
 
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def show_numbers(values: dict[str, Any]) -> None:
-    def text(name: str, value: float) -> str:
-        if isinstance(value, float):
-            return f"{value:.5g}"
-        return binary_bytes(value) if "bytes" in name else f"{value:,}"
-
-    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-    for source, scores in values.get("sources", {}).items():
-        numbers |= {f"{name} of {source}": value for name, value in scores.items()}
-    rows = [[name, text(name, value)] for name, value in numbers.items()]
-    for name, value in values.get("probes", {}).items():
+def show_numbers(result: dict[str, Any]) -> None:
+    """Prints a table of a result's single numbers, and then those of its sources and its probes."""
+    rows = []
+    for name, value in result.items():
+        if isinstance(value, int | float):
+            rows.append([name, _number_text(name, value)])
+    for source, scores in result.get("sources", {}).items():
+        for name, value in scores.items():
+            rows.append([f"{name} of {source}", _number_text(name, value)])
+    for name, value in result.get("probes", {}).items():
         rows.append([name, "not finite" if value is None else f"{value:.5g}"])
     terminal.show_table(None, rows)
+
+
+def _number_text(name: str, value: float) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if "bytes" in name:
+        return binary_bytes(value)
+    return f"{value:,}"

@@ -38,20 +38,41 @@ def cost(
 
     results = {name: count_at(name, length) for name in names}
     longest = max(result["length"] for result in results.values())
-    results = {name: own if own["length"] == longest else count_at(name, longest) for name, own in results.items()}
+    for name in names:  # models are compared at one length
+        if results[name]["length"] != longest:
+            results[name] = count_at(name, longest)
+
     if plot:
         from jaxattn.evaluation import figures, plots
 
         plots.save(figures.of_costs(results), plot)
-    if as_json:
-        return show_json([{"model": name} | own for name, own in results.items()] if names[1:] else results[names[0]])
-    by_length = {f"{each['length']:,}": each for each in results[names[0]]["by_length"]}
-    columns = results if names[1:] else by_length
-    rows = [
-        [key, *(binary_bytes(column[key]) if "bytes" in key else count(column[key]) for column in columns.values())]
-        for key in list(results[names[0]]["by_length"][0])[1:]
-    ]
-    terminal.show_table([f"at {longest:,} tokens" if names[1:] else "length", *columns], rows)
+    if as_json and len(names) > 1:
+        show_json([{"model": name} | result for name, result in results.items()])
+    elif as_json:
+        show_json(results[names[0]])
+    else:
+        _show_table(results)
+        _show_notes(batch, chip)
+
+
+def _show_table(results: dict[str, dict[str, Any]]) -> None:
+    """Prints a column for each model, or for each length if there is only one model."""
+    first = next(iter(results.values()))
+    if len(results) > 1:
+        title = f"at {first['length']:,} tokens"
+        columns = results
+    else:
+        title = "length"
+        columns = {f"{costs['length']:,}": costs for costs in first["by_length"]}
+    rows = []
+    for key in first["by_length"][0]:
+        if key != "length":
+            as_text = binary_bytes if "bytes" in key else count
+            rows.append([key, *(as_text(column[key]) for column in columns.values())])
+    terminal.show_table([title, *columns], rows)
+
+
+def _show_notes(batch: int, chip: str | None) -> None:
     print("\ndense_: with every window and top-k replaced by full attention.")
     print(f"total_bytes_per_token: the cache that a token reads, and its share of the weights in a batch of {batch}.")
     if chip:

@@ -8,22 +8,24 @@ from typing import Annotated, Any
 import typer
 
 import jaxattn
-from jaxattn.cli.arguments import (
-    AsJson,
-    Step,
-    names_and_overrides,
-    show_json,
-    show_numbers,
-)
+from jaxattn.cli.arguments import AsJson, Step, names_and_overrides, show_json, show_numbers
 from jaxattn.cli.plugins import Plugins
 from jaxattn.errors import InputError
 from jaxattn.runtime import terminal
 
 _FIGURES = Path("runs/figures")
-_PASSED_ON = {"tokens", "sequences", "score_from", "window", "sink_tokens", "top_k", "batch", "step"}
-_PASSED_ON |= {"needle", "first_token", "share", "far_context", "attention_map"}
-_COLUMNS = {"model": "", "step": ",", "length": ",", "loss": ".4f", "perplexity": ".2f", "bits_per_byte": ".4f"}
-_COLUMNS |= {"accuracy": ".3f", "far_context_gain": "z.3f", "attention_share": ".3f"}
+# The columns of a side-by-side table, each with its format.
+_COLUMN_FORMATS = {
+    "model": "",
+    "step": ",",
+    "length": ",",
+    "loss": ".4f",
+    "perplexity": ".2f",
+    "bits_per_byte": ".4f",
+    "accuracy": ".3f",
+    "far_context_gain": "z.3f",
+    "attention_share": ".3f",
+}
 
 
 def _count(help: str, default: str | bool = False) -> Any:
@@ -73,63 +75,112 @@ def evaluate(
     """Score models on text, or runs on their task. Several models or lengths are set side by side."""
     from jaxattn.evaluation import figures, plots, side_by_side
 
-    options = {key: value for key, value in locals().items() if key in _PASSED_ON}
-    options["probes"] = probe or []
-    names, options["overrides"] = names_and_overrides(words)
-    if length is not None and not re.fullmatch(r"-?\d+(,\d+)*", length):
-        raise InputError(f"--length can't be {length!r}; give one number, or several as in 256,1024")
-    lengths = [int(each) for each in length.split(",")] if length else []
-    if len(names) > 1 or len(lengths) > 1 or side_by_side.is_an_ablation(names[0]):
-        results = jaxattn.compare(names, data, lengths, out=out or (None if as_json else _FIGURES), **options)
-        return show_json(results) if as_json else _show_side_by_side(results)
-    result = jaxattn.evaluate(names[0], data, lengths[0] if lengths else None, **options)
-    if out or (attention_map is not None and not as_json):
-        plots.save(figures.of_scores({names[0]: result}), out or _FIGURES)
-    return show_json(result) if as_json else _show_one(result)
+    names, overrides = names_and_overrides(words)
+    lengths = _parse_lengths(length)
+    options: dict[str, Any] = {
+        "tokens": tokens,
+        "sequences": sequences,
+        "score_from": score_from,
+        "window": window,
+        "sink_tokens": sink_tokens,
+        "top_k": top_k,
+        "needle": needle,
+        "first_token": first_token,
+        "share": share,
+        "far_context": far_context,
+        "attention_map": attention_map,
+        "probes": probe or [],
+        "batch": batch,
+        "step": step,
+        "overrides": overrides,
+    }
+    is_side_by_side = len(names) > 1 or len(lengths) > 1 or side_by_side.is_an_ablation(names[0])
+    draws_by_default = (is_side_by_side or attention_map is not None) and not as_json
+    if out is None and draws_by_default:
+        out = _FIGURES
+
+    if is_side_by_side:
+        results = jaxattn.compare(names, data, lengths, out=out, **options)
+        if as_json:
+            show_json(results)
+        else:
+            _show_side_by_side(results)
+    else:
+        result = jaxattn.evaluate(names[0], data, lengths[0] if lengths else None, **options)
+        if out:
+            plots.save(figures.of_scores({names[0]: result}), out)
+        if as_json:
+            show_json(result)
+        else:
+            _show_one(result)
+
+
+def _parse_lengths(text: str | None) -> list[int]:
+    if text is None:
+        return []
+    if not re.fullmatch(r"-?\d+(,\d+)*", text):
+        raise InputError(f"--length can't be {text!r}; give one number, or several as in 256,1024")
+    return [int(length) for length in text.split(",")]
 
 
 def _show_side_by_side(results: list[dict[str, Any]]) -> None:
-    columns = {key: form for key, form in _COLUMNS.items() if any(key in result for result in results)}
-    rows = [
-        [format(result[key], form) if key in result else "-" for key, form in columns.items()] for result in results
-    ]
-    probed = list(dict.fromkeys(name for result in results for name in result.get("probes", {})))
-    for result, row in zip(results, rows, strict=True):
-        numbers = [result["probes"].get(name) for name in probed]
-        row += ["-" if number is None else f"{number:z.4g}" for number in numbers]
-    terminal.show_table([*columns, *probed], rows)
-    for window in {result["far_context"] for result in results if "far_context" in result}:
+    score_names = [name for name in _COLUMN_FORMATS if any(name in result for result in results)]
+    probed: dict[str, float | None] = {}
+    for result in results:
+        probed |= result.get("probes", {})
+    rows = []
+    for result in results:
+        row = [_cell(result.get(name), _COLUMN_FORMATS[name]) for name in score_names]
+        row += [_cell(result["probes"].get(name), "z.4g") for name in probed]
+        rows.append(row)
+    terminal.show_table([*score_names, *probed], rows)
+
+    windows = {result["far_context"] for result in results if "far_context" in result}
+    for window in windows:
         print(f"\nThe gain is the nats that a token loses when the model reads only the last {window} tokens.")
     for result in results:
-        _show_probes(result, f"{result['model']} at {result['length']:,}: ")
+        title_prefix = f"{result['model']} at {result['length']:,}: "
+        _show_needle(result, title_prefix)
+        _show_first_token(result, title_prefix)
 
 
 def _show_one(result: dict[str, Any]) -> None:
     show_numbers(result)
-    spans = [
+    rows = [
         [f"{span['first']}-{span['last']}", f"{span['tokens']:,}", f"{span['loss']:.4f}", f"{span['accuracy']:.3f}"]
         for span in result["loss_by_position"]
     ]
-    _table(["position", "tokens", "loss", "accuracy"], spans)
-    _show_probes(result)
+    _show_titled_table(["position", "tokens", "loss", "accuracy"], rows)
+    _show_needle(result)
+    _show_first_token(result)
 
 
-def _show_probes(result: dict[str, Any], owner: str = "") -> None:
-    if cells := result.get("needle"):
-        rows = [
-            [f"{length:,}", *(f"{cell['gain']:z.2f} ({cell['exact_match']:.0%})" for cell in row)]
-            for length, row in itertools.groupby(cells, lambda cell: cell["length"])
-        ]
-        depths = dict.fromkeys(f"depth {cell['depth']:g}" for cell in cells)
-        _table(["length", *depths], rows, f"{owner}Needle: gain in nats (exact matches)")
-    if masses := result.get("first_token_mass"):
-        rows = [
-            [str(layer), *("-" if share is None else f"{share:.3f}" for share in shares)]
-            for layer, shares in enumerate(zip(masses, result["sink_head_share"], strict=True))
-        ]
-        _table(["layer", "attention to the first token", "share of heads that are sinks"], rows, owner)
+def _show_needle(result: dict[str, Any], title_prefix: str = "") -> None:
+    cells = result.get("needle")
+    if not cells:
+        return
+    rows = []
+    for length, cells_of_length in itertools.groupby(cells, lambda cell: cell["length"]):
+        by_depth = [f"{cell['gain']:z.2f} ({cell['exact_match']:.0%})" for cell in cells_of_length]
+        rows.append([f"{length:,}", *by_depth])
+    depths = dict.fromkeys(f"depth {cell['depth']:g}" for cell in cells)
+    _show_titled_table(["length", *depths], rows, f"{title_prefix}Needle: gain in nats (exact matches)")
 
 
-def _table(header: list[str], rows: list[list[str]], title: str = "") -> None:
+def _show_first_token(result: dict[str, Any], title_prefix: str = "") -> None:
+    masses = result.get("first_token_mass")
+    if not masses:
+        return
+    rows = []
+    for layer, (mass, sink_share) in enumerate(zip(masses, result["sink_head_share"], strict=True)):
+        rows.append([str(layer), _cell(mass, ".3f"), _cell(sink_share, ".3f")])
+    _show_titled_table(["layer", "attention to the first token", "share of heads that are sinks"], rows, title_prefix)
+
+
+def _cell(value: object, number_format: str) -> str:
+    return "-" if value is None else format(value, number_format)
+
+
+def _show_titled_table(header: list[str], rows: list[list[str]], title: str = "") -> None:
     print(f"\n{title}".rstrip())
     terminal.show_table(header, rows)

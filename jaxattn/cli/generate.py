@@ -39,10 +39,14 @@ def generate(
     results: list[dict[str, Any]] = [{"prompt": prompt, "text": "", "tokens": []} for prompt in prompts]
     show(prompts[0])
     for pieces in steps:
-        show(pieces[0][1])
+        _, first_prompts_text = pieces[0]
+        show(first_prompts_text)
         for result, (token, text) in zip(results, pieces, strict=True):
             result["text"] += text
-            result["tokens"] += [] if token is None else [token]
-    show("".join(f"\n\n---\n\n{result['prompt']}{result['text']}" for result in results[1:]) + "\n")
+            if token is not None:
+                result["tokens"].append(token)
+    for result in results[1:]:
+        show(f"\n\n---\n\n{result['prompt']}{result['text']}")
+    show("\n")
     if as_json:
         show_json(results)

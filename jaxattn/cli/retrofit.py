@@ -4,12 +4,7 @@ from typing import Annotated
 
 import typer
 
-from jaxattn.cli.arguments import (
-    NoTune,
-    StoredModel,
-    parse_overrides,
-    show_numbers,
-)
+from jaxattn.cli.arguments import NoTune, StoredModel, parse_overrides, show_numbers
 from jaxattn.cli.plugins import Plugins
 
 
@@ -31,6 +26,7 @@ def retrofit(
     """
     from jaxattn.retrofit import retrofit
 
-    show_numbers(result := retrofit(model, out, data, parse_overrides(overrides), to=to, tune=not no_tune))
+    result = retrofit(model, out, data, parse_overrides(overrides), to=to, tune=not no_tune)
+    show_numbers(result)
     if "full_layers" in result:
         print("The layers that keep their attention:", *result["full_layers"])

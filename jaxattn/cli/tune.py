@@ -5,12 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxattn.cli.arguments import (
-    AsJson,
-    Overrides,
-    config_or_default,
-    show_json,
-)
+from jaxattn.cli.arguments import AsJson, Overrides, config_or_default, show_json
 from jaxattn.cli.plugins import Plugins
 from jaxattn.errors import RunError
 from jaxattn.runtime import terminal
@@ -34,27 +29,30 @@ def tune(
     from jaxattn.tuning import tune
 
     rows = tune(*config_or_default(config, overrides), again=again, compile_limit=compile_limit, run_limit=run_limit)
-    by_call = [(call, list(own)) for call, own in itertools.groupby(rows, lambda row: row["call"])]
+    by_call = [(call, list(candidates)) for call, candidates in itertools.groupby(rows, lambda row: row["call"])]
     if as_json:
         show_json(rows)
     else:
-        for call, own in by_call:
-            _show(call, own)
-    if failed := [call["op"] for call, own in by_call if not any(row["chosen"] for row in own)]:
-        raise RunError(f"no candidate was proved right for {', '.join(failed)}")
+        for call, candidates in by_call:
+            _show_candidates(call, candidates)
+
+    failed_ops = []
+    for call, candidates in by_call:
+        if not any(candidate["chosen"] for candidate in candidates):
+            failed_ops.append(call["op"])
+    if failed_ops:
+        raise RunError(f"no candidate was proved right for {', '.join(failed_ops)}")
 
 
-def _show(call: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+def _show_candidates(call: dict[str, Any], candidates: list[dict[str, Any]]) -> None:
     from jaxattn.ops.record import Candidate, label_of
 
+    rows = []
+    for candidate in candidates:
+        label = Candidate(candidate["backend"], candidate["options"]).label
+        time = f"{1e3 * candidate['seconds']:,.3f} ms" if candidate["seconds"] else "-"
+        note = "chosen" if candidate["chosen"] else candidate["problem"]
+        rows.append([label, time, note or ""])
     print(label_of(call))
-    cells = [
-        [
-            Candidate(row["backend"], row["options"]).label,
-            f"{1e3 * row['seconds']:,.3f} ms" if row["seconds"] else "-",
-            "chosen" if row["chosen"] else row["problem"] or "",
-        ]
-        for row in rows
-    ]
-    terminal.show_table(None, cells)
+    terminal.show_table(None, rows)
     print()
