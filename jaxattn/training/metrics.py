@@ -32,11 +32,15 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
 
 
 class MetricsLog(contextlib.AbstractContextManager):
-    """A bucket's objects can't be appended to, so its log is written on the local disk and copied at each `sync`."""
+    """Writes a run's log, after the `earlier` lines that its checkpoint holds.
+
+    A bucket's objects can't be appended to, so its log is written on the local disk and copied at each `sync`.
+    """
 
     def __init__(self, folder: AnyPath, earlier: list[Line]) -> None:
-        self._folder, self._stack = folder, contextlib.ExitStack()
-        self._copied = time.monotonic()
+        self._folder = folder
+        self._stack = contextlib.ExitStack()
+        self._last_copied = time.monotonic()
         if isinstance(folder, Path):
             self._local = folder
         else:
@@ -63,19 +67,25 @@ class MetricsLog(contextlib.AbstractContextManager):
         values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
         self._add_event(line["step"], summary=Summary(value=values))
         self._events.flush()
-        if time.monotonic() - self._copied > _SECONDS_BETWEEN_COPIES:
-            self._copy(*(self._local / "tensorboard").iterdir())
+        if time.monotonic() - self._last_copied > _SECONDS_BETWEEN_COPIES:
+            self._copy_to_bucket(self._event_files())
 
     def sync(self) -> None:
-        """Before a checkpoint, so that the log is never behind one."""
+        """Makes every line durable. It is called before a checkpoint, so that the log is never behind one."""
         os.fsync(self._file.fileno())
         self._events.flush()
-        self._copy(self._local / "metrics.jsonl", *(self._local / "tensorboard").iterdir())
+        self._copy_to_bucket([self._local / "metrics.jsonl", *self._event_files()])
 
-    def _copy(self, *paths: Path) -> None:
-        for path in paths if self._local is not self._folder else ():
-            (self._folder / path.relative_to(self._local)).write_bytes(path.read_bytes())
-        self._copied = time.monotonic()
+    def _event_files(self) -> list[Path]:
+        return list((self._local / "tensorboard").iterdir())
+
+    def _copy_to_bucket(self, paths: list[Path]) -> None:
+        is_in_a_bucket = self._local is not self._folder
+        if is_in_a_bucket:
+            for path in paths:
+                copy = self._folder / path.relative_to(self._local)
+                copy.write_bytes(path.read_bytes())
+        self._last_copied = time.monotonic()
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
@@ -89,7 +99,7 @@ def read_metrics(folder: AnyPath) -> list[Line]:
 
 
 def metrics_until(folder: AnyPath, step: int) -> list[Line]:
-    """Later lines are from steps that the checkpoint doesn't hold, which will be done again."""
+    """Returns the lines up to a checkpoint's step. Any later ones are from steps that will be done again."""
     path = folder / "metrics.jsonl"
     lines = list(itertools.islice(_lines(path), step))
     if [line.get("step") for line in lines] != list(range(1, step + 1)):
@@ -98,8 +108,11 @@ def metrics_until(folder: AnyPath, step: int) -> list[Line]:
 
 
 def _lines(path: AnyPath) -> Iterator[Line]:
+    if not path.exists():
+        return
     # What follows the last line end is still being written, or was cut off.
-    for number, text in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+    complete_lines = path.read_bytes().split(b"\n")[:-1]
+    for number, text in enumerate(complete_lines, 1):
         try:
             yield json.loads(text)
         except ValueError as error:

@@ -28,12 +28,13 @@ from jaxattn.training.metrics import NOTHING_SPENT, Line
 from jaxattn.training.optimizers import schedule_for
 
 _MOST_STEPS = 10**7
-_TOLERANCE = 0.004
+_TOLERANCE = 0.004  # the share by which whole steps may overspend a budget, before the last is cut short
 _MOST_COUNTED = 1 << 15  # sequences, in a plan that need not be exact
+_STEP_OVERHEAD = 16  # counting a step takes as long as counting so many more sequences
+_SAMPLED_SEQUENCES = 1024
+_RATES_AT_ONCE = 1024
 
 Prices = dict[Phase, Float[np.ndarray, " length"]]  # of a token, by its position
-
-_RATES_AT_ONCE = 1024
 
 
 class ResumePoint(NamedTuple):
@@ -45,6 +46,7 @@ class ResumePoint(NamedTuple):
 
     @classmethod
     def of(cls, decisions: dict[str, Any], spent: Line) -> Self:
+        """Returns the point in a stored plan that the log's line `spent` was written at."""
         stage = next(stage for stage in decisions["stages"] if spent["step"] <= stage["end"])
         return cls(spent, decisions["dense_steps"], _drawn_until(spent["step"], stage))
 
@@ -64,54 +66,74 @@ class Stage:
 
     @property
     def decisions(self) -> dict[str, Any]:
-        own = {
+        """Returns what a run stores of this stage."""
+        return {
             "begin": self.begin,
             "end": self.end,
             "last_tokens": self.last_tokens,
             "drawn": dict(self.sequences.drawn),
+            "batch": self.config.train.batch,
+            "shares": self.sequences.shares,
         }
-        return own | {"batch": self.config.train.batch, "shares": self.sequences.shares}
 
     def phase(self, step: int) -> Phase:
-        return "dense" if step < self.dense_steps and "dense" in self.flops_by_position else "train"
+        has_dense_phase = "dense" in self.flops_by_position
+        return "dense" if has_dense_phase and step < self.dense_steps else "train"
 
     def phases_from(self, step: int) -> list[Phase]:
-        return sorted({self.phase(max(step, self.begin)), self.phase(self.end - 1)}) if step < self.end else []
+        """Returns the phases that this stage has at that step or later."""
+        if step >= self.end:
+            return []
+        first_step = max(step, self.begin)
+        return sorted({self.phase(first_step), self.phase(self.end - 1)})
 
     def sequences_of(self, step: int) -> Int[np.ndarray, " batch"]:
+        """Returns the numbers of the sequences that a step trains on."""
         return self.sequences.of_step(self.config.train.seed, step - self.begin, self.config.train.batch)
 
     def batch(self, step: int, part: slice = slice(None)) -> Batch:
-        """Only `part` of the step's sequences are read."""
+        """Reads a step's batch, or only one host's `part` of its sequences."""
         numbers = self.sequences_of(step)
         if not len(numbers[part]):
             return Batch(*np.zeros((3, 0, self.sequences.length), np.int32))
         batch = self.sequences.read(numbers[part])
         if step == self.end - 1 and self.last_tokens:
-            return batch.first_tokens(self.last_tokens - len(self.sequences.positions(numbers[: part.start or 0])))
+            sequences_before_part = numbers[: part.start or 0]
+            tokens_before_part = len(self.sequences.positions(sequences_before_part))
+            return batch.first_tokens(self.last_tokens - tokens_before_part)
         return batch
 
     def token_flops(self, step: int) -> Float[np.ndarray, " tokens"]:
-        flops = self.flops_by_position[self.phase(step)][self.sequences.positions(self.sequences_of(step))]
+        """Returns the FLOPs of each token that a step trains on."""
+        positions = self.sequences.positions(self.sequences_of(step))
+        flops = self.flops_by_position[self.phase(step)][positions]
         return flops[: self.last_tokens] if step == self.end - 1 else flops
 
     @property
+    def steps(self) -> int:
+        return self.end - self.begin
+
+    @property
     def tokens(self) -> int:
-        whole = self.config.train.batch * self.sequences.length
-        return (self.end - self.begin - 1) * whole + (self.last_tokens or whole)
+        tokens_in_a_step = self.config.train.batch * self.sequences.length
+        return (self.steps - 1) * tokens_in_a_step + (self.last_tokens or tokens_in_a_step)
 
     @property
     def expected_flops(self) -> float:
-        means, dense = _mean_prices(self, self.flops_by_position), self.dense_share
-        return self.tokens * ((1 - dense) * means["train"] + dense * means.get("dense", 0))
+        """Estimates the stage's FLOPs from a sample of its sequences."""
+        flops_of_a_token = _mean_prices(self, self.flops_by_position)
+        return self.tokens * _mean_over_phases(flops_of_a_token, self.dense_share)
 
     @property
     def dense_share(self) -> float:
-        return float(np.clip((self.dense_steps - self.begin) / (self.end - self.begin), 0, 1))
+        """Returns the share of the stage's steps that are in the dense phase."""
+        return float(np.clip((self.dense_steps - self.begin) / self.steps, 0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The stages of a run, and what happens at each of their steps."""
+
     config: TrainConfig
     stages: list[Stage]
 
@@ -121,12 +143,12 @@ class Plan:
 
     @property
     def decisions(self) -> dict[str, Any]:
-        """What a run stores, so that it resumes with the plan that it began with."""
+        """Returns what a run stores, so that it resumes with the plan that it began with."""
         stages = [stage.decisions for stage in self.stages]
         return {"steps": self.steps, "dense_steps": self.stages[0].dense_steps, "stages": stages}
 
     def number(self, step: int) -> int:
-        """Of the stage that has that step."""
+        """Returns the index of the stage that has that step."""
         return sum(stage.end <= step for stage in self.stages[:-1])
 
     def stage(self, step: int) -> Stage:
@@ -148,7 +170,7 @@ class Plan:
         return {math.ceil(self.steps * part / count) for part in range(1, count + 1)}
 
     def learning_rate(self, step: int) -> float:
-        """Returns an argument of the step, so that one compiled step serves every schedule."""
+        """Returns a step's rate. The step takes it as an argument, so that one compiled step serves every schedule."""
         block, index = divmod(step, _RATES_AT_ONCE)
         return float(self._learning_rates(block)[index])
 
@@ -169,19 +191,27 @@ class Plan:
         stage = self.stage(step)
         first = self.stages[0].begin
         share_before = sum(earlier.share for earlier in self.stages[: self.number(step)])
-        pace = stage.share * (self.steps - first) / (stage.end - stage.begin)
+        pace = stage.share * (self.steps - first) / stage.steps
         return first + share_before * (self.steps - first) + pace * (step - stage.begin)
 
     @property
     def passes_by_source(self) -> dict[str, float]:
-        drawn, passes = _drawn_until(self.steps, self.stages[-1].decisions), dict[str, float]()
-        for part in {part.key: part for stage in self.stages for part in stage.sequences.parts}.values():
-            passes[part.stream.name] = passes.get(part.stream.name, 0) + drawn.get(part.key, 0) / len(part)
+        """Returns how many times the run reads each source, with what an earlier run read of it."""
+        drawn = _drawn_until(self.steps, self.stages[-1].decisions)
+        # A source is cut into other sequences for each length, and those have a key of their own.
+        parts_by_key = {}
+        for stage in self.stages:
+            for part in stage.sequences.parts:
+                parts_by_key[part.key] = part
+        passes: dict[str, float] = {}
+        for key, part in parts_by_key.items():
+            source = part.stream.name
+            passes[source] = passes.get(source, 0) + drawn.get(key, 0) / len(part)
         return passes
 
     @property
     def passes(self) -> float:
-        """Over the source that is repeated most."""
+        """Returns the passes over the source that is repeated most."""
         return max(self.passes_by_source.values())
 
 
@@ -193,72 +223,108 @@ def make_plan(
     seconds: Sequence[dict[Phase, float]] = (),
     exact: bool = True,
 ) -> Plan:
-    """A budget of seconds gives each stage one step, until `seconds` says what a step of each of its phases takes.
+    """Shares the run's budget among its stages, and finds the steps that spend each share.
 
-    Unless it is `exact`, a long stage is priced from a sample of its sequences, which takes no time.
+    Args:
+        earlier: Where the run that this one continues stopped. What it spent counts towards the budget.
+        seconds: For each stage, what a step of each phase takes. Without it, a budget of seconds gives each one step.
+        exact: If it is false, a long stage is priced from a sample of its sequences, which takes no time.
     """
-    key, budget = config.train.budget
-    if budget <= (spent := earlier.spent["step" if key == "steps" else key]):
-        raise InputError(f"train.{key}={budget:g} must be more than the {spent:g} that train.continue_from has spent")
-    stages, begin, dense_steps, drawn = list[Stage](), earlier.spent["step"], earlier.dense_steps, earlier.drawn
-    for number, stage in enumerate(_blank_stages(config, model, corpus)):
-        stage = dataclasses.replace(stage, begin=begin, sequences=dataclasses.replace(stage.sequences, drawn=drawn))
-        # The first stage has the dense phase.
-        dense_share = config.train.dense_fraction if dense_steps is None and "dense" in model.phases else 0
-        fitting = _Fitting(dataclasses.replace(stage, dense_steps=dense_steps or 0), dense_share)
-        amount = stage.share * (budget - spent)
-        if key == "steps":
-            until = spent + round((sum(each.share for each in stages) + stage.share) * (budget - spent))
-            if until <= begin:
+    unit, budget = config.train.budget
+    spent = earlier.spent["step" if unit == "steps" else unit]
+    if budget <= spent:
+        raise InputError(f"train.{unit}={budget:g} must be more than the {spent:g} that train.continue_from has spent")
+    remaining = budget - spent
+
+    stages: list[Stage] = []
+    begin = earlier.spent["step"]
+    dense_steps = earlier.dense_steps
+    drawn = earlier.drawn
+    for number, blank in enumerate(_blank_stages(config, model, corpus)):
+        sequences = dataclasses.replace(blank.sequences, drawn=drawn)
+        stage = dataclasses.replace(blank, begin=begin, sequences=sequences, dense_steps=dense_steps or 0)
+        # Only the very first stage has the dense phase.
+        has_dense_phase = dense_steps is None and "dense" in model.phases
+        fitter = _StageFitter(stage, config.train.dense_fraction if has_dense_phase else 0)
+        amount = stage.share * remaining
+
+        if unit == "steps":
+            # Ends are rounded, rather than lengths, so that the stages add up to the budget.
+            share_so_far = sum(previous.share for previous in stages) + stage.share
+            end = spent + round(share_so_far * remaining)
+            if end <= begin:
                 raise InputError(f"train.steps={budget} leaves stages.{number} no step")
-            stage = fitting.with_steps(until - begin)
-        elif key == "seconds":
-            stage = fitting.by_mean(amount, seconds[number]) if seconds else fitting.with_steps(1)
+            stage = fitter.with_steps(end - begin)
+        elif unit == "seconds" and seconds:
+            stage = fitter.by_mean(amount, seconds[number])
+        elif unit == "seconds":
+            stage = fitter.with_steps(1)
+        elif unit == "flops":
+            stage = fitter.by_count(amount, stage.flops_by_position, exact)
         else:
-            tokens = dict.fromkeys(model.phases, np.ones(stage.sequences.length))
-            stage = fitting.by_count(amount, stage.flops_by_position if key == "flops" else tokens, exact)
+            one_for_each_token = dict.fromkeys(model.phases, np.ones(sequences.length))
+            stage = fitter.by_count(amount, one_for_each_token, exact)
+
         stages.append(stage)
-        begin, dense_steps, drawn = stage.end, stage.dense_steps, _drawn_until(stage.end, stage.decisions)
+        begin = stage.end
+        dense_steps = stage.dense_steps
+        drawn = _drawn_until(stage.end, stage.decisions)
     return Plan(config.train, stages)
 
 
 def stored_plan(config: RunConfig, model: Model, corpus: Corpus, decisions: dict[str, Any]) -> Plan:
-    stages = [
-        dataclasses.replace(
-            stage,
-            sequences=dataclasses.replace(stage.sequences, drawn=own["drawn"]),
+    """Rebuilds a plan from its `decisions`."""
+    stages = []
+    for blank, stored in zip(_blank_stages(config, model, corpus), decisions["stages"], strict=True):
+        stage = dataclasses.replace(
+            blank,
+            sequences=dataclasses.replace(blank.sequences, drawn=stored["drawn"]),
+            begin=stored["begin"],
+            end=stored["end"],
             dense_steps=decisions["dense_steps"],
-            **{key: own[key] for key in ("begin", "end", "last_tokens")},
+            last_tokens=stored["last_tokens"],
         )
-        for stage, own in zip(_blank_stages(config, model, corpus), decisions["stages"], strict=True)
-    ]
+        stages.append(stage)
     return Plan(config.train, stages)
 
 
 def _blank_stages(config: RunConfig, model: Model, corpus: Corpus) -> list[Stage]:
+    """Returns the stages with their sequences and their FLOPs, but with their steps yet to be decided."""
     stages = []
-    for own, share in zip(config.stage_configs, config.shares, strict=True):
-        train, sequences = own.train, corpus.of_stage(own.data).sequences("train", own.train)
+    for stage_config, share in zip(config.stage_configs, config.shares, strict=True):
+        train = stage_config.train
+        sequences = corpus.of_stage(stage_config.data).sequences("train", train)
         if len(sequences) < train.batch:
+            tokens = sum(len(part.stream.tokens) for part in sequences.parts)
             raise InputError(
-                f"the training text has {sum(len(part.stream.tokens) for part in sequences.parts):,} tokens, too few "
-                f"for one batch of {train.batch} x {train.length}; add text, or lower train.batch or train.length"
+                f"the training text has {tokens:,} tokens, too few for one batch of {train.batch} x {train.length}; "
+                "add text, or lower train.batch or train.length"
             )
-        flops = {phase: train_flops(model, np.arange(1.0, train.length + 1), phase) for phase in model.phases}
-        stages.append(Stage(own, share / sum(config.shares), sequences, flops, 0, 1))
+        contexts = np.arange(1.0, train.length + 1)
+        flops = {phase: train_flops(model, contexts, phase) for phase in model.phases}
+        stages.append(Stage(stage_config, share / sum(config.shares), sequences, flops, begin=0, end=1))
     return stages
 
 
 def _drawn_until(step: int, stage: dict[str, Any]) -> dict[str, int]:
-    return dict(Counter(stage["drawn"]) + Counter(apportion(stage["shares"], (step - stage["begin"]) * stage["batch"])))
+    """Counts the sequences that are taken from each source before that step, given its stage's `decisions`."""
+    sequences = (step - stage["begin"]) * stage["batch"]
+    drawn_in_stage = apportion(stage["shares"], sequences)
+    return dict(Counter(stage["drawn"]) + Counter(drawn_in_stage))
 
 
 def _mean_prices(stage: Stage, prices: Prices) -> dict[Phase, float]:
-    counts = stage.sequences.position_counts(stage.sequences.sample(1024 * stage.sequences.length))
-    return {phase: float(counts @ own / counts.sum()) for phase, own in prices.items()}
+    """Returns the mean price of a token in each phase, over a sample of the stage's sequences."""
+    sample = stage.sequences.sample(_SAMPLED_SEQUENCES * stage.sequences.length)
+    counts = stage.sequences.position_counts(sample)
+    return {phase: float(counts @ by_position / counts.sum()) for phase, by_position in prices.items()}
 
 
-class _Fitting(NamedTuple):
+def _mean_over_phases(by_phase: dict[Phase, float], dense_share: float) -> float:
+    return (1 - dense_share) * by_phase["train"] + dense_share * by_phase.get("dense", 0)
+
+
+class _StageFitter(NamedTuple):
     """Finds how many steps spend a stage's part of the budget."""
 
     stage: Stage
@@ -268,42 +334,58 @@ class _Fitting(NamedTuple):
         dense_steps = round(self.dense_share * steps) or self.stage.dense_steps
         return dataclasses.replace(self.stage, end=self.stage.begin + steps, dense_steps=dense_steps)
 
-    def by_mean(self, amount: float, of_a_step: dict[Phase, float]) -> Stage:
-        mean = (1 - self.dense_share) * of_a_step["train"] + self.dense_share * of_a_step.get("dense", 0)
-        return self.with_steps(max(round(amount / mean), 1))
+    def by_mean(self, amount: float, step_prices: dict[Phase, float]) -> Stage:
+        """Returns the stage that spends about `amount`, if all the steps of a phase have one price."""
+        steps = round(amount / _mean_over_phases(step_prices, self.dense_share))
+        return self.with_steps(max(steps, 1))
 
     def by_count(self, amount: float, prices: Prices, exact: bool) -> Stage:
-        """The fewest steps that spend it, if a token's price depends on its phase and its position."""
-        train, sequences = self.stage.config.train, self.stage.sequences
-        means = _mean_prices(self.stage, prices)
-        stage = self.by_mean(amount, {phase: train.batch * train.length * mean for phase, mean in means.items()})
-        if (steps := stage.end - stage.begin) > _MOST_STEPS:
-            key, budget = train.budget
-            raise InputError(f"train.{key}={budget:g} takes over {_MOST_STEPS:,} steps; lower it, or raise train.batch")
-        if not exact and steps * (train.batch + 16) > _MOST_COUNTED:
-            return stage
+        """Returns the stage that spends `amount`, if a token's price depends on its phase and its position."""
+        train = self.stage.config.train
+        token_prices = _mean_prices(self.stage, prices)
+        step_prices = {phase: train.batch * train.length * price for phase, price in token_prices.items()}
+        estimate = self.by_mean(amount, step_prices)
+        if estimate.steps > _MOST_STEPS:
+            unit, budget = train.budget
+            raise InputError(
+                f"train.{unit}={budget:g} takes over {_MOST_STEPS:,} steps; lower it, or raise train.batch"
+            )
+        if not exact and estimate.steps * (train.batch + _STEP_OVERHEAD) > _MOST_COUNTED:
+            return estimate
+        return self._fewest_steps(amount, prices)
 
-        # What the first n steps cost, if all were in the first phase, and if all were in the last.
-        early, late = [0.0], [0.0]
+    def _fewest_steps(self, amount: float, prices: Prices) -> Stage:
+        """Adds one step at a time until `amount` is spent, and cuts the last short if it overspends."""
+        sequences = self.stage.sequences
+        dense_prices = prices.get("dense", prices["train"])
+        # The dense phase grows with the stage. So entry n is what the first n steps would cost in either phase.
+        cost_if_dense = [0.0]
+        cost_if_train = [0.0]
+        steps = 0
         while True:
-            stage = self.with_steps(len(late))
+            steps += 1
+            stage = self.with_steps(steps)
             last_sequences = stage.sequences_of(stage.end - 1)
             counts = sequences.position_counts(last_sequences)
-            early.append(early[-1] + counts @ prices.get("dense", prices["train"]))
-            late.append(late[-1] + counts @ prices["train"])
-            dense = min(max(stage.dense_steps - stage.begin, 0), len(late) - 1)
-            excess = early[dense] + late[-1] - late[dense] - amount
+            cost_if_dense.append(cost_if_dense[-1] + counts @ dense_prices)
+            cost_if_train.append(cost_if_train[-1] + counts @ prices["train"])
+
+            dense_steps = min(max(stage.dense_steps - stage.begin, 0), steps)
+            cost = cost_if_dense[dense_steps] + cost_if_train[steps] - cost_if_train[dense_steps]
+            excess = cost - amount
             if 0 <= excess <= _TOLERANCE * amount:
                 return stage
             if excess > 0:
-                running = prices[stage.phase(stage.end - 1)][sequences.positions(last_sequences)].cumsum()
-                return self._with_a_target(stage, int(running.searchsorted(running[-1] - excess)) + 1)
+                last_phase = stage.phase(stage.end - 1)
+                running_cost = prices[last_phase][sequences.positions(last_sequences)].cumsum()
+                last_tokens = int(running_cost.searchsorted(running_cost[-1] - excess)) + 1
+                return self._cut_short(stage, last_tokens)
 
-    def _with_a_target(self, stage: Stage, last_tokens: int) -> Stage:
-        """A last step that is cut short before its first target would learn nothing, and log a loss of zero."""
+    def _cut_short(self, stage: Stage, last_tokens: int) -> Stage:
+        """Ends the last step after so many tokens, unless it would then have no target, and log a loss of zero."""
         cut = dataclasses.replace(stage, last_tokens=last_tokens)
         if cut.batch(stage.end - 1).scored.any():
             return cut
-        if stage.end > stage.begin + 1:
-            return self.with_steps(stage.end - stage.begin - 1)
+        if stage.steps > 1:
+            return self.with_steps(stage.steps - 1)
         return dataclasses.replace(stage, last_tokens=stage.sequences.length)
