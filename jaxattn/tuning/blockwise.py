@@ -33,7 +33,8 @@ def log_sum_exp(call: Description, example: Example) -> Float[Array, "batch time
     """Returns the `lse` that belongs to an example of `indexer_loss`."""
     arrays = {name: x for name, x in _in_float32(example).fixed.items() if name != "lse"}
     op: Any = ops.sparse_attention if "indices" in arrays else ops.attention
-    return _by_queries(op, call, **arrays, v=arrays["k"], **keywords_of(call), return_lse=True)[1]
+    _, lse = _by_queries(op, call, **arrays, v=arrays["k"], **keywords_of(call), return_lse=True)
+    return lse
 
 
 def _in_float32(example: Example) -> Example:
@@ -49,14 +50,15 @@ def _take_blocks(arguments: dict[str, Any], names: tuple[str, ...], size: int) -
 def _by_queries(op: Callable[..., Any], call: Description, **arguments: Any) -> Any:
     """Gives each block of queries all the keys."""
     heads = max(call.get("heads", 1), call.get("index_heads", 1))
-    size = min(max(_SCORES_AT_ONCE // (call["batch"] * heads * call["keys"]), 1), call["length"])
+    scores_of_a_query = call["batch"] * heads * call["keys"]
+    size = min(max(_SCORES_AT_ONCE // scores_of_a_query, 1), call["length"])
     blocks = _take_blocks(arguments, _OF_EACH_QUERY, size)
     offsets = arguments.pop("q_offset", 0) + jnp.arange(0, call["length"], size)
 
     @jax.checkpoint
     def of_block(block: Arrays, offset: Array) -> Any:
-        place = {} if op is ops.sparse_attention else {"q_offset": offset}
-        return op(**block, **place, **arguments, backend="reference")
+        offset_keyword = {} if op is ops.sparse_attention else {"q_offset": offset}
+        return op(**block, **offset_keyword, **arguments, backend="reference")
 
     results = jax.lax.map(lambda pair: of_block(*pair), (blocks, offsets))
     return jax.tree.map(lambda x: from_blocks(x, call["length"]), results)

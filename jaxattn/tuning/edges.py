@@ -9,6 +9,7 @@ Marks on the keys show which queries see them. Marks on the queries show which k
 kernel computes. Channel 0 has no mark, since it carries what keeps the gradients from being zero.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ _OF_EVEN_TOKENS = np.s_[:, ::2, ..., 1:]
 
 
 class Marked(NamedTuple):
+    """An example with marks, and where its results are exact."""
+
     example: Example
     exact: dict[str, Any]  # for each result that has exact numbers, their index
 
@@ -52,7 +55,7 @@ class _Edges:
         self.offset = call["keys"] - call["length"]
         # The first document outgrows the window, and reaches the queries.
         first_end = max(call.get("window") or 0, self.offset) + call["length"] // 8
-        edge = first_end + -first_end % (2 * _TILE)
+        edge = math.ceil(first_end / (2 * _TILE)) * 2 * _TILE
         if edge >= call["keys"]:
             edge = min(first_end + 1, call["keys"] - 1)
         # A document starts on a tile's edge and has one token. Others start just before an edge, and just after one.
@@ -60,8 +63,10 @@ class _Edges:
         self.starts = [start for start in starts if start < call["keys"]]
 
     def segment_ids(self) -> Int[np.ndarray, "batch keys"]:
+        """Returns the same documents for every sequence. The last one ends in padding."""
         keys = self.call["keys"]
-        ids = np.tile(np.searchsorted(self.starts, np.arange(keys), side="right"), (self.call["batch"], 1))
+        of_one_sequence = np.searchsorted(self.starts, np.arange(keys), side="right")
+        ids = np.tile(of_one_sequence, (self.call["batch"], 1))
         ids[-1, keys - keys // 50 :] = -1
         return ids
 
@@ -76,11 +81,14 @@ class _Edges:
         return marks
 
     def _telling_tokens(self, first: int) -> list[int]:
+        """Lists the tokens to mark, from `first` on: those on both sides of each boundary, and then random ones."""
         keys = self.call["keys"]
         sinks = self.call.get("sink_tokens", 0)
         random = np.random.default_rng(0)
-        boundaries = [*self.starts, sinks, keys, *random.permutation(np.arange(_TILE, keys, _TILE))]
-        tokens = [first, *(token for boundary in boundaries for token in (boundary - 1, boundary))]
+        tile_edges = random.permutation(np.arange(_TILE, keys, _TILE))
+        tokens = [first]
+        for boundary in [*self.starts, sinks, keys, *tile_edges]:
+            tokens += [boundary - 1, boundary]
         tokens += random.permutation(keys).tolist()
         distinct = [token for token in dict.fromkeys(tokens) if first <= token < keys]
         return distinct[: max(len(distinct) // 4, 1)]  # the others carry the gradients
@@ -94,8 +102,9 @@ class _Edges:
             return np.broadcast_to(np.asarray(new, old.dtype), old.shape)
 
         def all_filled(old: dict[str, np.ndarray], new: dict[str, Any]) -> dict[str, np.ndarray]:
-            kept = {name: old[name] for name in ("indices", "q_offset") if name in old}
-            return {name: filled(x, new.get(name, 0)) for name, x in old.items()} | kept
+            copies = {name: filled(x, new.get(name, 0)) for name, x in old.items()}
+            unchanged = {name: old[name] for name in ("indices", "q_offset") if name in old}
+            return copies | unchanged
 
         arrays["segment_ids"] = self.segment_ids()
         cotangents = all_filled(like.cotangents, {"output": cotangent})
@@ -132,46 +141,57 @@ def _for_attention(edges: _Edges, like: Example) -> Iterator[Marked]:
     q = _HEIGHT * edges.marks(dim, on_queries=True)
     cotangent = _carrying(1, _HEIGHT * edges.marks(value, on_queries=True))
     example = edges.example(like, cotangent, q=q, k=_odd_tokens(k), v=_odd_tokens(v))
-    exact = {"gradient for k": _OF_EVEN_TOKENS}
-    yield Marked(example, exact if edges.call.get("latent") else exact | {"gradient for v": _MARKED_CHANNELS})
+    exact: dict[str, Any] = {"gradient for k": _OF_EVEN_TOKENS}
+    if not edges.call.get("latent"):
+        exact["gradient for v"] = _MARKED_CHANNELS
+    yield Marked(example, exact)
 
 
 def _for_the_indexers_loss(edges: _Edges, like: Example) -> Iterator[Marked]:
-    """The indexer scores all keys alike. Attention all but ignores some, whose gradient is then their weight."""
+    """Yields one example with marks on the indexer's keys, and one with marks on its queries.
+
+    The indexer scores all keys alike. Attention all but ignores some, whose gradient is then their weight.
+    """
     dim = edges.call["dim"]
     index_dim = edges.call["index_dim"]
     first_channel = np.arange(dim) == 0
-    loud = round(4 * dim**0.5) * first_channel  # a logit of about 4, once it is scaled
+    loud_key = round(4 * dim**0.5) * first_channel  # a logit of about 4, once it is scaled
     shared = {"cotangent": 1, "q": first_channel, "index_w": 1}
 
     marks = edges.marks(index_dim)
-    k = ~marks.any(-1, keepdims=True) * loud
+    k = ~marks.any(-1, keepdims=True) * loud_key
     example = edges.example(like, k=k, index_q=np.arange(index_dim) == 0, index_k=_carrying(1, marks), **shared)
     yield Marked(example, {"gradient for index_q": _MARKED_CHANNELS})
 
     index_q = _carrying(1, edges.marks(index_dim, on_queries=True))
-    k = _odd_tokens(marks)[..., :1] * loud
+    k = _odd_tokens(marks)[..., :1] * loud_key
     example = edges.example(like, k=k, index_q=index_q, index_k=np.arange(index_dim) == 0, **shared)
     yield Marked(example, {"gradient for index_k": _OF_EVEN_TOKENS})
 
 
 def _for_a_selection(edges: _Edges, like: Example) -> Marked:
-    """A query chooses every marked token that it sees, and fills up with the latest, since all others are tied."""
+    """Returns an example in which a query chooses every marked token that it sees.
+
+    It fills its other slots with the latest tokens, since all the unmarked ones are tied.
+    """
     marks = edges.marks(edges.call["index_dim"], first_channel=0)
     return Marked(edges.example(like, index_q=1, index_k=marks, index_w=1), {"selection": ...})
 
 
 def _for_a_recurrence(edges: _Edges, like: Example) -> Marked:
-    """Only marked tokens write, and every query reads all of the state. A mark lasts until its document ends.
+    """Returns an example in which only marked tokens write, and every query reads all of the state.
 
-    On the way it may be halved, by a decay at a chunk's edge, or by the delta rule when the next mark has the same key.
+    A mark lasts until its document ends. On the way it may be halved, by a decay at a chunk's edge, or by the delta
+    rule when the next mark has the same key.
     """
     call = edges.call
     marks = edges.marks(call["value"], first_channel=0)
     writes = marks.any(-1)
-    k = writes[..., None] * np.eye(call["dim"], dtype=np.float32)[np.cumsum(writes, axis=1) // 2 % call["dim"]]
-    halves = np.isin(np.arange(call["length"]), (_TILE - 1, _TILE, call["length"] // 2 // _TILE * _TILE))
-    log_decay = np.where(halves, -np.log(2), 0)[None, :, None]
+    key_channels = np.cumsum(writes, axis=1) // 2 % call["dim"]  # two marks in a row share a key
+    k = writes[..., None] * np.eye(call["dim"], dtype=np.float32)[key_channels]
+    middle_edge = call["length"] // 2 // _TILE * _TILE
+    halves_the_state = np.isin(np.arange(call["length"]), (_TILE - 1, _TILE, middle_edge))
+    log_decay = np.where(halves_the_state, -np.log(2), 0)[None, :, None]
     if call["decay"] == "channel":
         log_decay = log_decay[..., None]
     # The marks of the cotangent come in the other order, so that they pair each token with an earlier or a later one.

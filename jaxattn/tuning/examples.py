@@ -38,6 +38,7 @@ def shortened(call: Description) -> Description:
 
 
 def keywords_of(call: Description) -> dict[str, Any]:
+    """Returns the arguments of the call that are not arrays."""
     keywords = {name: call[name] for name in _KEYWORDS if name in call}
     if call["op"] == "select_tokens":
         keywords["top_k"] = call["top_k"]
@@ -51,9 +52,9 @@ def run(op: Callable[..., Any], call: Description, example: Example) -> dict[str
 
     def results(inputs: Arrays) -> Arrays:
         latent = {"v": inputs["k"]} if call.get("latent") else {}
-        found = op(**inputs, **latent, **example.fixed, **keywords_of(call))
-        names = "output", "state" if is_recurrence(call) else "log-sum-exp"
-        return dict(zip(names, jax.tree.leaves(found), strict=False))
+        returned = op(**inputs, **latent, **example.fixed, **keywords_of(call))
+        second_name = "state" if is_recurrence(call) else "log-sum-exp"
+        return dict(zip(("output", second_name), jax.tree.leaves(returned), strict=False))
 
     if not example.inputs:
         return {"selection": results({})["output"]}
@@ -92,6 +93,8 @@ def example_of(call: Description) -> Example:
 
 
 class _Draws:
+    """Draws the arrays of one call, from a fixed seed."""
+
     def __init__(self, call: Description) -> None:
         self.call = call
         self.random = np.random.default_rng(0)
@@ -107,10 +110,12 @@ class _Draws:
         return self.normal(*shape).astype(self.dtype)
 
     def segment_ids(self) -> Int[np.ndarray, "batch keys"]:
-        """The first document outgrows any window, and the last sequence ends in padding."""
+        """Draws documents of which the first outgrows any window. The last sequence ends in padding."""
         batch, keys = self.keys
-        first = min((self.call.get("window") or 0) + keys // 8, keys // 2 + keys // 4)
-        ids = (np.arange(keys) >= self.random.integers(first, keys, (batch, _DOCUMENTS - 1, 1))).sum(1, np.int32)
+        window = self.call.get("window") or 0
+        earliest_start = min(window + keys // 8, keys // 2 + keys // 4)
+        starts = self.random.integers(earliest_start, keys, (batch, _DOCUMENTS - 1, 1))
+        ids = (np.arange(keys) >= starts).sum(1, np.int32)
         ids[-1, keys - keys // 50 :] = -1
         return ids
 
@@ -158,7 +163,8 @@ class _Draws:
     def indices(self) -> Int[np.ndarray, "batch time top_k"]:
         """Takes one token from each of `top_k` equal parts of a query's past, so that they are distinct."""
         top_k = self.call["top_k"]
-        past = np.arange(self.keys[1] - self.queries[1], self.keys[1])[:, None] + 1
+        query_positions = np.arange(self.call["keys"] - self.call["length"], self.call["keys"])
+        past = query_positions[:, None] + 1
         part = self.random.permutation(top_k)
         low = part * past // top_k
         high = (part + 1) * past // top_k

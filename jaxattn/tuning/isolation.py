@@ -13,7 +13,6 @@ import math
 import multiprocessing
 import os
 import pickle
-import re
 import signal
 import sys
 import threading
@@ -25,7 +24,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.errors import RunError, is_out_of_memory
+from jaxattn.errors import RunError, found_no_room_on_device, is_out_of_disk
 from jaxattn.ops import record
 from jaxattn.ops.hardware import compute_capability
 from jaxattn.runtime import hosts
@@ -52,13 +51,11 @@ _ENVIRONMENT = {
 _INHERITED_SETTINGS = "jax_enable_compilation_cache", "jax_compilation_cache_dir", "jax_compilation_cache_max_size"
 # These come from outside a process. SIGKILL is how Linux ends one when the host runs out of memory.
 _OUTSIDE_SIGNALS = "SIGKILL", "SIGTERM", "SIGHUP", "SIGXCPU", "SIGXFSZ"
-# How XLA and NVIDIA's libraries word it. Running out of a kernel's own fast memory is the kernel's fault.
-_NO_DEVICE_MEMORY = re.compile(r"out.of.memory|alloc\w*_failed|library initialization failed", re.IGNORECASE)
-_FAST_MEMORY = re.compile(r"vmem|smem|shared memory", re.IGNORECASE)
-_NO_DISK = re.compile(r"No space left|quota exceeded")
 
 
 class Chip(NamedTuple):
+    """The device that kernels are checked on."""
+
     platform: str
     compute_capability: float | None
     setting: dict[str, str]
@@ -96,9 +93,12 @@ def threads_at_once() -> int:
 def _unreserved_bytes() -> int:
     """Estimates what this process has left of its GPU. JAX tells only of the share that it may take."""
     memory = jax.local_devices()[0].memory_stats() or {}
-    share = float(os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+    users_share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    share = float(users_share or 0.75)
     limit = memory.get("bytes_limit", 0)
-    return max(int(limit / share) - memory.get("pool_bytes", limit), 0)
+    total = int(limit / share)
+    reserved = memory.get("pool_bytes", limit)
+    return max(total - reserved, 0)
 
 
 def _chip() -> Iterator[Row]:
@@ -178,18 +178,22 @@ class _Worker(contextlib.AbstractContextManager):
         self._process: Any = None
         self._has_ended = False
         self.is_compiling = True
-        self.pipe, theirs = _processes.Pipe()
+        self.pipe, jobs_end = _processes.Pipe()
         if not self.seconds_left:
-            theirs.close()
+            jobs_end.close()
             self._give_up()
         elif in_a_thread:
-            threading.Thread(target=_serve, args=(job, theirs), daemon=True).start()
+            threading.Thread(target=_serve, args=(job, jobs_end), daemon=True).start()
         else:
-            settings = {name: getattr(jax.config, name) for name in _INHERITED_SETTINGS}
-            self._process = _processes.Process(target=_serve_in_a_child, args=(job, theirs, settings))
-            with _script_hidden(unless=b"__main__" in pickle.dumps(job)):
-                self._process.start()
-            theirs.close()  # or its death wouldn't close the pipe
+            self._start_process(job, jobs_end)
+
+    def _start_process(self, job: Job, jobs_end: connection.Connection) -> None:
+        settings = {name: getattr(jax.config, name) for name in _INHERITED_SETTINGS}
+        self._process = _processes.Process(target=_serve_in_a_child, args=(job, jobs_end, settings))
+        is_from_the_script = b"__main__" in pickle.dumps(job)
+        with contextlib.nullcontext() if is_from_the_script else _script_hidden():
+            self._process.start()
+        jobs_end.close()  # or the child's death wouldn't close the pipe
 
     def __exit__(self, *exception: object) -> None:
         if self._process:
@@ -213,13 +217,17 @@ class _Worker(contextlib.AbstractContextManager):
         """Waits for the job's next message, and takes it in."""
         try:
             if not self.pipe.poll(self.seconds_left):
-                return self._give_up()
+                self._give_up()
+                return
             message = self.pipe.recv()
         except (EOFError, ConnectionError):
-            return self._note_crash()
+            self._note_crash()
+            return
         self._last_heard = time.monotonic()
-        if message is None or "problem" in message:
-            self._end(message or {})
+        if message is None:
+            self._end({})
+        elif "problem" in message:
+            self._end(message)
         elif "doing" in message:
             self._doing = message["doing"]
         else:
@@ -249,9 +257,12 @@ class _Worker(contextlib.AbstractContextManager):
     def _note_crash(self) -> None:
         self._process.join(self._limit)
         code = self._process.exitcode or 0
-        problem = f"crashed while {self._doing}: {signal.strsignal(-code) if code < 0 else f'status {code}'}"
-        is_from_outside = code < 0 and signal.Signals(-code).name in _OUTSIDE_SIGNALS
-        self._end({"problem": problem, "inconclusive": True} if is_from_outside else {"problem": problem})
+        was_signalled = code < 0
+        cause = signal.strsignal(-code) if was_signalled else f"status {code}"
+        row: Row = {"problem": f"crashed while {self._doing}: {cause}"}
+        if was_signalled and signal.Signals(-code).name in _OUTSIDE_SIGNALS:
+            row["inconclusive"] = True
+        self._end(row)
 
     def _end(self, last: Row) -> None:
         self._row |= last
@@ -281,13 +292,19 @@ def _messages(job: Job) -> Iterator[Row]:
         yield {"doing": COMPILING}
         yield from job()
     except Exception as error:  # a kernel or a peer may raise anything
-        text = str(error).strip()
-        row: Row = {"problem": f"{type(error).__name__}: {text.partition('\n')[0][:300]}"}
-        if isinstance(error, OSError | MemoryError) or _NO_DISK.search(text):
-            row["inconclusive"] = True
-        elif (is_out_of_memory(error) or _NO_DEVICE_MEMORY.search(text)) and not _FAST_MEMORY.search(text):
-            row |= {"inconclusive": True, "no_room": True}
-        yield row
+        yield _failure_row(error)
+
+
+def _failure_row(error: Exception) -> Row:
+    """Describes a job's error, and marks one that is the machine's fault rather than the kernel's."""
+    first_line = str(error).strip().partition("\n")[0]
+    row: Row = {"problem": f"{type(error).__name__}: {first_line[:300]}"}
+    if isinstance(error, OSError | MemoryError) or is_out_of_disk(error):
+        row["inconclusive"] = True
+    elif found_no_room_on_device(error):
+        row["inconclusive"] = True
+        row["no_room"] = True
+    return row
 
 
 def _serve_in_a_child(job: Job, parent: connection.Connection, settings: dict[str, Any]) -> None:
@@ -301,17 +318,18 @@ def _serve_in_a_child(job: Job, parent: connection.Connection, settings: dict[st
 
 
 def _end_with_parent() -> None:
-    """A job that hangs would otherwise outlive a parent that is killed, and keep the chip."""
-    if parent := multiprocessing.parent_process():
+    """Ends this process when its parent does, which a job that hangs would otherwise outlive, holding the chip."""
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 
 
 @contextlib.contextmanager
-def _script_hidden(unless: bool) -> Iterator[None]:
-    """A new process runs the user's script again, to find what that defines. Only a job from the script needs this."""
+def _script_hidden() -> Iterator[None]:
+    """Keeps a new process from running the user's script again, as it would to find what that defines."""
     script = sys.modules["__main__"]
-    sys.modules["__main__"] = script if unless else types.ModuleType("__main__")
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:

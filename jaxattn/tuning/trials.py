@@ -25,8 +25,9 @@ def check(call: Description, candidate: Candidate, chip: Chip) -> Iterator[Row]:
     """
     yield from chip.opened()
     short = shortened(call)
+    sized_calls = [call] if short == call else [short, call]
     trials = []
-    for sized in [call] if short == call else [short, call]:
+    for sized in sized_calls:
         yield {"doing": "building the reference"}
         trial = _Trial(sized)
         yield {"doing": COMPILING}
@@ -66,29 +67,32 @@ class _Trial:
 
     def find_problem(self) -> Generator[Row, None, str | None]:
         """Returns what is wrong with the candidate's results, if anything is."""
-        found, expected = yield from self._both_results(self._random)
-        comparison = measure.compare(found, expected, measure.TOLERANCE[self.call["dtype"]])
+        actual, expected = yield from self._both_results(self._random)
+        comparison = measure.compare(actual, expected, measure.TOLERANCE[self.call["dtype"]])
         if "problem" in comparison:
             return comparison["problem"]
         for marked in marked_examples(self.call, self._random):
-            found, expected = yield from self._both_results(marked.example)
+            actual, expected = yield from self._both_results(marked.example)
             for name, index in marked.exact.items():
-                mismatch = measure.first_mismatch(found[name][index], expected[name][index])
+                mismatch = measure.first_mismatch(actual[name][index], expected[name][index])
                 if mismatch:
                     return f"with marked tokens, its {name} {mismatch}"
         return None
 
     def _both_results(self, example: Example) -> Generator[Row, None, tuple[dict[str, Any], dict[str, Any]]]:
-        """Says what it is doing, so that only the candidate's own crash or hang is held against it."""
+        """Returns the candidate's results and the reference's.
+
+        It yields what it is doing, so that only the candidate's own crash or hang is held against it.
+        """
         yield {"doing": "running the reference"}
         example = jax.device_put(example)
         if self.call.get("lse"):
             example = example._replace(fixed=example.fixed | {"lse": self._log_sum_exp(example)})
         expected = jax.device_get(self._reference(example))
         yield {"doing": RUNNING}
-        found = jax.block_until_ready(self._kernel(example))
+        actual = jax.block_until_ready(self._kernel(example))
         yield {"doing": "comparing"}
-        return jax.device_get(found), expected
+        return jax.device_get(actual), expected
 
 
 def _kernel(call: Description, candidate: Candidate, example: Example) -> jax.stages.Compiled:

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -62,16 +63,11 @@ class Tuner:
 
     def due_checks(self) -> list[Entrant]:
         """Lists what a first run has still to check. Every call gets its first kernel before any gets a rival."""
-        return self._by_rank(lambda candidates: [each for each in _contenders(candidates) if _is_new(each)])
+        return self._by_rank(lambda candidates: _untried(_contenders(candidates)))
 
     def due_timings(self) -> list[Entrant]:
         """Lists the kernels that have passed and have a rival, unless all those of their call have been timed."""
-
-        def rivals(candidates: list[Candidate]) -> list[Candidate]:
-            passed = [each for each in _contenders(candidates) if each.ok]
-            return passed if len(passed) > 1 and not all(each.seconds for each in passed) else []
-
-        return self._by_rank(rivals)
+        return self._by_rank(_rivals_to_time)
 
     def search(self) -> None:
         """Checks and times every candidate that hasn't been.
@@ -79,23 +75,20 @@ class Tuner:
         The kernels that a first run would take come first, so that a search which is cut short has their times.
         """
         self._check(self.due_checks())
-        self._time(self._untimed())
-        self._check(self._by_rank(lambda candidates: [each for each in candidates if _is_new(each)]))
-        self._time(self._untimed())
-
-    def _untimed(self) -> list[Entrant]:
-        return self._by_rank(lambda candidates: [each for each in candidates if each.ok and not each.seconds])
+        self._time(self._by_rank(_untimed))
+        self._check(self._by_rank(_untried))
+        self._time(self._by_rank(_untimed))
 
     def _by_rank(self, select: Callable[[list[Candidate]], list[Candidate]]) -> list[Entrant]:
         """Lists the first that `select` gives for each call, then the second of each, and so on."""
-        ranked = [
-            (rank, Entrant(call, candidate))
-            for call, candidates in zip(self._calls, self.candidates, strict=True)
-            for rank, candidate in enumerate(select(candidates))
-        ]
+        entrants_by_rank = defaultdict(list)
+        for call, candidates in zip(self._calls, self.candidates, strict=True):
+            for rank, candidate in enumerate(select(candidates)):
+                entrants_by_rank[rank].append(Entrant(call, candidate))
         distinct: dict[tuple[str, str], Entrant] = {}
-        for _, entrant in sorted(ranked, key=lambda pair: pair[0]):
-            distinct.setdefault((record.key_of(entrant.call), entrant.candidate.label), entrant)
+        for rank in sorted(entrants_by_rank):
+            for entrant in entrants_by_rank[rank]:
+                distinct.setdefault((record.key_of(entrant.call), entrant.candidate.label), entrant)
         return list(distinct.values())
 
     def _check(self, entrants: list[Entrant]) -> None:
@@ -113,19 +106,20 @@ class Tuner:
         def jobs(entrants: list[Entrant]) -> list[Job]:
             return [functools.partial(trial, call, candidate, self._chip) for call, candidate in entrants]
 
-        left = entrants
         children = self._chip.jobs_at_once()
         if children:
-            left = []
+            for_this_process = []
             for number, row in schedule(jobs(entrants), children, *self._limits):
                 if "no_room" in row and hosts.devices_are_open():
-                    left.append(entrants[number])
+                    for_this_process.append(entrants[number])
                 else:
                     self.note(entrants[number], row)
-        for number, row in schedule(jobs(left), threads_at_once(), *self._limits, in_threads=True):
-            self.note(left[number], row)
+        else:
+            for_this_process = entrants
+        for number, row in schedule(jobs(for_this_process), threads_at_once(), *self._limits, in_threads=True):
+            self.note(for_this_process[number], row)
             if "hung" in row or ("problem" in row and not _device_works()):
-                call, candidate = left[number]
+                call, candidate = for_this_process[number]
                 raise DeviceLost(
                     f"{call['op']} on {candidate.label} has left the device unusable ({row['problem']}); "
                     "start again in a new process, which won't use that kernel"
@@ -149,9 +143,20 @@ def _contenders(candidates: list[Candidate]) -> list[Candidate]:
     return list(by_backend.values())
 
 
-def _is_new(candidate: Candidate) -> bool:
-    """An attempt that said nothing of the kernel leaves a problem, which the record doesn't keep."""
-    return candidate.ok is None and candidate.problem is None
+def _untried(candidates: list[Candidate]) -> list[Candidate]:
+    # An attempt that said nothing of the kernel leaves only a problem, which the record doesn't keep.
+    return [candidate for candidate in candidates if candidate.ok is None and candidate.problem is None]
+
+
+def _untimed(candidates: list[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if candidate.ok and not candidate.seconds]
+
+
+def _rivals_to_time(candidates: list[Candidate]) -> list[Candidate]:
+    passed = [candidate for candidate in _contenders(candidates) if candidate.ok]
+    if len(passed) > 1 and _untimed(passed):
+        return passed
+    return []
 
 
 def _with_outcome(entrant: Entrant, row: Row) -> Candidate:
@@ -164,7 +169,7 @@ def _with_outcome(entrant: Entrant, row: Row) -> Candidate:
 
 
 def _device_works() -> bool:
-    """After a fault on a GPU every call fails, and the other candidates would be blamed."""
+    """Says whether the device still computes. After a fault on a GPU it doesn't, and others would be blamed."""
     try:
         return int(jax.device_put(1) + 1) == 2
     except jax.errors.JaxRuntimeError:
