@@ -1,8 +1,10 @@
 """`export`: writes a model as a Hugging Face checkpoint."""
 
+import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ import safetensors.numpy
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from jaxattn.checkpoints.hugging_face.config_json import Tree
 from jaxattn.checkpoints.hugging_face.families import text_config
-from jaxattn.checkpoints.hugging_face.names import links
+from jaxattn.checkpoints.hugging_face.find_family import find_config
+from jaxattn.checkpoints.hugging_face.names import Names, links
 from jaxattn.checkpoints.hugging_face.weights import written_tensors
-from jaxattn.checkpoints.hugging_face.writing import find_config
 from jaxattn.checkpoints.loading import LoadedModel, find_source
 from jaxattn.data.decoding import BYTE_OF
 from jaxattn.data.tokenizer import Tokenizer
@@ -22,8 +25,8 @@ from jaxattn.errors import InputError
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json, write_json
 
-_START = "<|startofdocument|>"
-_OF_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_START_TOKEN = "<|startofdocument|>"
+_SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @terminal.logs_shown()
@@ -53,43 +56,80 @@ def export(
         raise InputError(f"{out} is not empty; choose another --out")
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype can't be {dtype!r}; the choices: float32, bfloat16")
-    source = model.source if isinstance(model, LoadedModel) else find_source(model, step)
-    files = {file.name: file for file in source.text_files()}
-    origin = text_config(read_json(files.pop("config.json"))) if "config.json" in files else None
-    config, description = find_config(
-        source.config, origin and {key: origin[key] for key in origin if key != "auto_map"}
-    )
-    config |= {key: (origin or {}).get(key) for key in _OF_TOKENS} | {"dtype": dtype}
-    config |= {"max_position_embeddings": source.max_length} if source.max_length else {}
-    config.pop("torch_dtype", None)
-    loaded = model if isinstance(model, LoadedModel) else source.load()
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:  # so that it appears whole
-        (partial := Path(scratch, "model")).mkdir()
-        tensors = dict(written_tensors(links(loaded, description.names), loaded.weights(), jnp.dtype(dtype)))
-        safetensors.numpy.save_file(tensors, partial / "model.safetensors", {"format": "pt"})
-        for name, file in files.items():
+    source = model.source if isinstance(model, LoadedModel) else find_source(model, step)
+    # A model that is, or began as, a published one has that one's config and tokenizer files.
+    text_files = {file.name: file for file in source.text_files()}
+    origin = None
+    if "config.json" in text_files:
+        origin = _read_origin(text_files.pop("config.json"))
+    config_json, description = find_config(source.config, origin)
+    config_json = _with_metadata(config_json, origin or {}, dtype, source.max_length)
+
+    # The weights are read only now, when it is known that a family can hold them.
+    loaded = model if isinstance(model, LoadedModel) else source.load()
+    with _atomic_folder(folder) as partial:
+        _write_weights(loaded, description.names, dtype, partial)
+        for name, file in text_files.items():
             shutil.copyfile(file, partial / name)
         if origin is None and loaded.tokenizer.text_ids:
-            config["bos_token_id"] = loaded.tokenizer.start
+            config_json["bos_token_id"] = loaded.tokenizer.start
             _write_tokenizer(loaded.tokenizer, partial)
-        write_json(partial / "config.json", config)
+        write_json(partial / "config.json", config_json)
+    return config_json
+
+
+def _read_origin(path: Path) -> Tree:
+    """Returns a published model's config, without the key that points to custom code, which is not exported."""
+    origin = text_config(read_json(path))
+    origin.pop("auto_map", None)
+    return origin
+
+
+def _with_metadata(config_json: Tree, origin: Tree, dtype: str, max_length: int | None) -> Tree:
+    """Returns the config with the keys that are no part of the architecture."""
+    special_tokens = {key: origin.get(key) for key in _SPECIAL_TOKEN_KEYS}
+    config_json = {**config_json, **special_tokens, "dtype": dtype}
+    config_json.pop("torch_dtype", None)  # the older name of `dtype`
+    if max_length:
+        config_json["max_position_embeddings"] = max_length
+    return config_json
+
+
+@contextlib.contextmanager
+def _atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which takes the place of `folder` once all is written to it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
+        partial = Path(scratch, "model")
+        partial.mkdir()
+        yield partial
         partial.replace(folder)
-    return config
 
 
-def _write_tokenizer(own: Tokenizer, folder: Path) -> None:
-    """With our start token, which it puts before every text."""
-    if own.json:
-        tokenizer = tokenizers.Tokenizer.from_str(own.json)
-    else:
-        tokenizer = tokenizers.Tokenizer(models.BPE({sign: id for sign, id in BYTE_OF.items() if id < own.start}, []))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([_START])
-    if tokenizer.token_to_id(_START) != own.start:
+def _write_weights(model: LoadedModel, names: Names, dtype: str, folder: Path) -> None:
+    tensors = written_tensors(links(model, names), model.weights(), jnp.dtype(dtype))
+    safetensors.numpy.save_file(dict(tensors), folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _write_tokenizer(ours: Tokenizer, folder: Path) -> None:
+    """Writes a tokenizer that gives the same ids as ours, and puts our start token before every text."""
+    tokenizer = tokenizers.Tokenizer.from_str(ours.json) if ours.json else _byte_tokenizer(ours.start)
+    tokenizer.add_special_tokens([_START_TOKEN])
+    if tokenizer.token_to_id(_START_TOKEN) != ours.start:
         raise InputError("the tokenizer's ids have gaps, so the start token can't be given its own")
-    tokenizer.post_processor = processors.TemplateProcessing(f"{_START} $A", special_tokens=[(_START, own.start)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"{_START_TOKEN} $A", special_tokens=[(_START_TOKEN, ours.start)]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _START})
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _START_TOKEN}
+    write_json(folder / "tokenizer_config.json", tokenizer_config)
+
+
+def _byte_tokenizer(start_id: int) -> tokenizers.Tokenizer:
+    """Returns a BPE with no merges, in which each byte below the start token's id is its own token."""
+    vocabulary = {character: byte for character, byte in BYTE_OF.items() if byte < start_id}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jaxattn
+from jaxattn.checkpoints.hugging_face import families
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.hugging_face.writing import find_config
+from jaxattn.checkpoints.hugging_face.find_family import find_config
 from jaxattn.errors import InputError
 from tests.checkpoints.test_hugging_face import FAMILIES, FIXTURES
 from tests.models import relative_error, tiny_config
@@ -31,6 +32,12 @@ def test_a_loaded_checkpoint_gives_back_its_tensors(family, tmp_path):
 @pytest.mark.parametrize("architecture", EXPORTED)
 def test_a_family_is_found(architecture):
     assert find_config(tiny_config(architecture), None)[0]["model_type"] == EXPORTED[architecture]
+
+
+def test_every_family_that_can_be_written_is_tried_and_names_its_class():
+    writable = [family for family in families.FAMILIES.values() if family.write]
+    assert {family.model_type for family in families.EXPORT_ORDER} == {family.model_type for family in writable}
+    assert all(family.class_name for family in writable)
 
 
 @pytest.mark.parametrize(

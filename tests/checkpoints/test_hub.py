@@ -9,6 +9,7 @@ import huggingface_hub.constants
 import pytest
 
 import jaxattn
+from jaxattn.checkpoints.hugging_face.checkpoint import HubError, Pretrained
 from jaxattn.checkpoints.loading import find_source
 from jaxattn.errors import InputError
 from tests.evaluation.subjects import checkpoint
@@ -67,24 +68,35 @@ def hub(monkeypatch, tmp_path):
 def test_a_name_goes_to_the_hub_unless_it_looks_like_a_path(hub, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert jaxattn.load("owner/model", revision="v1").config.spans[0][1] == 5
-    with pytest.raises(InputError, match=r"owner/other: there is no such folder, and the Hugging Face Hub .*404"):
+    with pytest.raises(HubError, match=r"owner/other: there is no such folder, and the Hugging Face Hub .*404"):
         jaxattn.load("owner/other")
-    with pytest.raises(InputError, match=r"^owner/model: the Hugging Face Hub .*Revision Not Found"):
+    with pytest.raises(HubError, match=r"^owner/model: the Hugging Face Hub .*Revision Not Found"):
         jaxattn.load("owner/model", revision="v2")
     (tmp_path / "owner" / "modal").mkdir(parents=True)
     with pytest.raises(InputError, match="the nearest is 'owner/modal'"):
         jaxattn.load("owner/model")
 
 
+def test_a_model_has_the_same_digest_on_the_hub_as_in_a_folder(hub):
+    assert Pretrained("owner/model").weights_digest() == Pretrained(hub.folder).weights_digest()
+
+
+def test_a_model_that_we_refuse_is_no_failure_of_the_hub(hub):
+    (hub.folder / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(InputError, match="model_type='bert'") as refusal:
+        jaxattn.load("owner/model")
+    assert not isinstance(refusal.value, HubError)
+
+
 def test_an_outage_is_not_taken_for_a_missing_file(hub):
     hub.failures["generation_config.json"] = 500, ""
-    with pytest.raises(InputError, match=r"no generation_config\.json: .*500"):
+    with pytest.raises(HubError, match=r"no generation_config\.json: .*500"):
         jaxattn.load("owner/model").generate("it")
 
 
 def test_a_gated_model_gets_the_hubs_own_cause(hub):
     hub.failures["config.json"] = 401, "GatedRepo"
-    with pytest.raises(InputError, match=r"^owner/model: the Hugging Face Hub gave no config\.json: 401 .*gated repo"):
+    with pytest.raises(HubError, match=r"^owner/model: the Hugging Face Hub gave no config\.json: 401 .*gated repo"):
         jaxattn.load("owner/model")
 
 

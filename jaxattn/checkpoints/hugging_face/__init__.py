@@ -1,1 +1,1 @@
-"""Reads the configs, weights and tokenizers of published models."""
+"""Reads and writes Hugging Face checkpoints: their configs, their weights and their tokenizers."""

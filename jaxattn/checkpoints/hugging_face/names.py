@@ -1,7 +1,7 @@
 """The one table of which Hugging Face tensor holds which of our weights. It is read in both directions."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from flax import nnx
@@ -9,64 +9,7 @@ from flax import nnx
 from jaxattn.model.block import Block
 from jaxattn.model.decoder import Model
 
-
-class Names(NamedTuple):
-    """What differs between families."""
-
-    root: str = "model"
-    embedding: str = "embed_tokens"
-    last_norm: str = "norm"
-    norm: str = "input_layernorm"
-    attention: str = "self_attn"
-    recurrence: str = "linear_attn"
-    mlp: str | None = "mlp"  # None where it is a layer of its own
-    norm_offset: float = 0  # what the stored scales of norms are added to
-    delta: Literal["woven", "joined", "apart"] = "joined"  # how Gated DeltaNet's projections are stored
-
-
-class Piece(NamedTuple):
-    """Some of the last axis of one of our weights."""
-
-    name: str
-    begin: int = 0
-    end: int | None = None
-
-
-class Link(NamedTuple):
-    """Their tensor is our pieces side by side. With `groups`, each group in turn has its part of every piece."""
-
-    theirs: str
-    ours: tuple[Piece, ...]
-    form: Literal["plain", "matrix", "taps"] = "plain"
-    groups: int = 1
-    offset: float = 0  # ours less theirs
-    shape: tuple[int, ...] | None = None  # theirs, if it is `plain` and has another than ours
-
-
-Links = Iterator[Link]
-
-
-def links(model: Model, names: Names) -> Links:
-    yield _plain(f"{names.root}.{names.embedding}.weight", "embedding")
-    if not model.settings.tie_embeddings:
-        yield _plain("lm_head.weight", "unembedding")
-    yield from _under(names.root, "", _norms(model, names.norm_offset, norm=names.last_norm))
-    layer = 0
-    for index, block in enumerate(model.blocks):
-        yield from _under(f"{names.root}.layers.{layer}", f"blocks.{index}.", _mixing(block, names))
-        layer += bool(block.mlp and not names.mlp)
-        yield from _under(f"{names.root}.layers.{layer}", f"blocks.{index}.", _feed_forward(block, names))
-        layer += 1
-
-
-def plain_name(name: str) -> str:
-    """Without the wrappers and spellings that differ between releases of one family."""
-    name = re.sub(r"^((language_model|model|backbone)\.)+", "", name)
-    for pattern, usual in _SPELLINGS.items():
-        name = re.sub(pattern, usual, name)
-    return name
-
-
+# Patterns in the names that some releases of a family use, and what the others have in their place.
 _SPELLINGS = {
     r"^embeddings?\.": "embed_tokens.",
     r"\.forget_gate\.": ".",
@@ -76,10 +19,80 @@ _SPELLINGS = {
 }
 
 
-def _under(theirs: str, ours: str, inner: Links) -> Links:
-    for link in inner:
-        pieces = tuple(piece._replace(name=ours + piece.name) for piece in link.ours)
-        yield link._replace(theirs=f"{theirs}.{link.theirs}", ours=pieces)
+class Names(NamedTuple):
+    """What a family calls its modules, and how it stores them. The defaults are the most common."""
+
+    root: str = "model"
+    embedding: str = "embed_tokens"
+    last_norm: str = "norm"
+    norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    recurrence: str = "linear_attn"
+    mlp: str | None = "mlp"  # None where it is a layer of its own
+    norm_offset: float = 0  # what the stored scales of norms are added to
+    # Gated DeltaNet's query, key and value: in one matrix, in one that goes head by head, or in three.
+    delta_projections: Literal["joined", "interleaved", "separate"] = "joined"
+
+
+class Piece(NamedTuple):
+    """A slice of the last axis of one of our weights."""
+
+    name: str
+    begin: int = 0
+    end: int | None = None
+
+
+class Link(NamedTuple):
+    """Says that one of their tensors is some pieces of our weights, side by side.
+
+    Attributes:
+        form: A `matrix` is the transpose of ours. The `taps` of a convolution are `[channels, 1, taps]` there, and
+            `[taps, channels]` here. A `plain` tensor is as ours.
+        groups: Each group in turn, such as a head, has its share of every piece.
+        offset: Our values less theirs.
+        shape: Their shape, if a `plain` tensor has another than ours.
+    """
+
+    theirs: str
+    ours: tuple[Piece, ...]
+    form: Literal["plain", "matrix", "taps"] = "plain"
+    groups: int = 1
+    offset: float = 0
+    shape: tuple[int, ...] | None = None
+
+
+Links = Iterator[Link]
+
+
+def links(model: Model, names: Names) -> Links:
+    """Yields a link for every tensor of the model's checkpoint."""
+    yield _plain(f"{names.root}.{names.embedding}.weight", "embedding")
+    if not model.settings.tie_embeddings:
+        yield _plain("lm_head.weight", "unembedding")
+    yield from _prefixed(names.root, "", _norms(model, names.norm_offset, norm=names.last_norm))
+
+    their_layer = 0
+    for index, block in enumerate(model.blocks):
+        our_prefix = f"blocks.{index}."
+        yield from _prefixed(f"{names.root}.layers.{their_layer}", our_prefix, _mixer_and_norms(block, names))
+        if block.mlp and names.mlp is None:
+            their_layer += 1
+        yield from _prefixed(f"{names.root}.layers.{their_layer}", our_prefix, _mlp_and_norms(block, names))
+        their_layer += 1
+
+
+def plain_name(name: str) -> str:
+    """Returns a tensor's name without the wrappers and spellings that differ between releases of one family."""
+    name = re.sub(r"^((language_model|model|backbone)\.)+", "", name)
+    for pattern, usual in _SPELLINGS.items():
+        name = re.sub(pattern, usual, name)
+    return name
+
+
+def _prefixed(their_module: str, our_prefix: str, inner_links: Iterable[Link]) -> Links:
+    for link in inner_links:
+        pieces = tuple(piece._replace(name=our_prefix + piece.name) for piece in link.ours)
+        yield link._replace(theirs=f"{their_module}.{link.theirs}", ours=pieces)
 
 
 def _plain(theirs: str, ours: str, shape: tuple[int, ...] | None = None) -> Link:
@@ -87,22 +100,30 @@ def _plain(theirs: str, ours: str, shape: tuple[int, ...] | None = None) -> Link
 
 
 def _matrix(theirs: str, *ours: Piece | str, groups: int = 1) -> Link:
-    pieces = tuple(Piece(f"{each}.kernel") if isinstance(each, str) else each for each in ours)
+    """Links the matrix of one of their linear layers. A string stands for the whole kernel of one of ours."""
+    pieces = tuple(Piece(f"{piece}.kernel") if isinstance(piece, str) else piece for piece in ours)
     return Link(f"{theirs}.weight", pieces, "matrix", groups)
 
 
-def _linears(owner: nnx.Module, **names: str) -> Links:
-    for ours, theirs in names.items():
-        if (linear := getattr(owner, ours, None)) is not None:
-            yield _matrix(theirs, ours)
-            if linear.bias is not None:
-                yield _plain(f"{theirs}.bias", f"{ours}.bias")
+def _linears(owner: nnx.Module, **their_names: str) -> Links:
+    """Links linear layers, given as `our_name="their_name"`. Those that the owner lacks are skipped."""
+    for ours, theirs in their_names.items():
+        linear = getattr(owner, ours, None)
+        if linear is None:
+            continue
+        yield _matrix(theirs, ours)
+        if linear.bias is not None:
+            yield _plain(f"{theirs}.bias", f"{ours}.bias")
 
 
-def _norms(owner: nnx.Module, offset: float, **names: str) -> Links:
-    for ours, theirs in names.items():
-        if (norm := getattr(owner, ours, None)) is not None:
-            yield _plain(f"{theirs}.weight", f"{ours}.scale")._replace(offset=offset - getattr(norm, "offset", 0))
+def _norms(owner: nnx.Module, their_offset: float, **their_names: str) -> Links:
+    """Links norms, given as `our_name="their_name"`. Those that the owner lacks are skipped."""
+    for ours, theirs in their_names.items():
+        norm = getattr(owner, ours, None)
+        if norm is None:
+            continue
+        our_offset = getattr(norm, "offset", 0)
+        yield Link(f"{theirs}.weight", (Piece(f"{ours}.scale"),), offset=their_offset - our_offset)
 
 
 def _convolution(mixer: Any) -> Links:
@@ -111,69 +132,82 @@ def _convolution(mixer: Any) -> Links:
         yield _plain("conv1d.bias", "conv.bias")
 
 
-def _mixing(block: Block, names: Names) -> Links:
+def _mixer_and_norms(block: Block, names: Names) -> Links:
     yield from _norms(block, names.norm_offset, mixer_norm=names.norm, mixer_post_norm="post_attention_layernorm")
-    own = names.recurrence if hasattr(block.mixer, "state_shape") else names.attention
-    yield from _under(own, "mixer.", _MIXERS[block.mixer.kind](block.mixer, names))
+    is_recurrent = hasattr(block.mixer, "state_shape")
+    their_module = names.recurrence if is_recurrent else names.attention
+    mixer_links = _LINKS_OF_KIND[block.mixer.kind]
+    yield from _prefixed(their_module, "mixer.", mixer_links(block.mixer, names))
 
 
-def _feed_forward(block: Block, names: Names) -> Links:
-    before = "pre_feedforward_layernorm" if block.mlp_post_norm else "post_attention_layernorm" if names.mlp else "norm"
-    yield from _norms(block, names.norm_offset, mlp_norm=before, mlp_post_norm="post_feedforward_layernorm")
-    if block.mlp and names.mlp == "shared_mlp":
-        yield from _under(
-            names.mlp, "mlp.", iter([_matrix("input_linear", "gate", "up"), _matrix("output_linear", "down")])
-        )
-    elif block.mlp:
-        yield from _under(
-            names.mlp or "mixer", "mlp.", _linears(block.mlp, gate="gate_proj", up="up_proj", down="down_proj")
-        )
+def _mlp_and_norms(block: Block, names: Names) -> Links:
+    if block.mlp_post_norm:
+        pre_norm = "pre_feedforward_layernorm"
+    elif names.mlp:
+        pre_norm = "post_attention_layernorm"
+    else:
+        pre_norm = "norm"
+    yield from _norms(block, names.norm_offset, mlp_norm=pre_norm, mlp_post_norm="post_feedforward_layernorm")
+
+    if not block.mlp:
+        return
+    if names.mlp == "shared_mlp":
+        mlp_links = [_matrix("input_linear", "gate", "up"), _matrix("output_linear", "down")]
+    else:
+        mlp_links = list(_linears(block.mlp, gate="gate_proj", up="up_proj", down="down_proj"))
+    yield from _prefixed(names.mlp or "mixer", "mlp.", mlp_links)
 
 
 def _attention(mixer: Any, names: Names) -> Links:
-    yield from [_matrix("q_proj", "q", "gate", groups=mixer.heads)] if mixer.gate else _linears(mixer, q="q_proj")
+    if mixer.gate:
+        yield _matrix("q_proj", "q", "gate", groups=mixer.heads)
+    else:
+        yield from _linears(mixer, q="q_proj")
     yield from _linears(mixer, k="k_proj", v="v_proj", out="o_proj")
     yield from _norms(mixer, names.norm_offset, q_norm="q_norm", k_norm="k_norm")
     if mixer.sink_logits is not None:
         yield _plain("sinks", "sink_logits")
 
 
-def _latent(mixer: Any, names: Names) -> Links:
+def _latent_attention(mixer: Any, names: Names) -> Links:
     yield from _linears(mixer, q_down="q_a_proj", q="q_b_proj" if mixer.query_rank else "q_proj")
     yield from _linears(mixer, kv_down="kv_a_proj_with_mqa", out="o_proj")
     yield from _norms(mixer, 0, q_norm="q_a_layernorm", kv_norm="kv_a_layernorm")
     yield _matrix("kv_b_proj", "k_up", "v_up", groups=mixer.heads)
 
 
-def _sparse_latent(mixer: Any, names: Names) -> Links:
-    yield from _latent(mixer, names)
-    yield from _under("indexer", "indexer.", _linears(mixer.indexer, q="wq_b", k="wk", w="weights_proj"))
+def _sparse_latent_attention(mixer: Any, names: Names) -> Links:
+    yield from _latent_attention(mixer, names)
+    yield from _prefixed("indexer", "indexer.", _linears(mixer.indexer, q="wq_b", k="wk", w="weights_proj"))
     yield _plain("indexer.k_norm.weight", "indexer.k_norm.scale")
     yield _plain("indexer.k_norm.bias", "indexer.k_norm.bias")
 
 
-def _thirds(mixer: Any, name: str) -> list[Piece]:
-    """The query's, the key's and the value's."""
-    keys = mixer.key_heads * mixer.head_dim
-    return [Piece(name, 0, keys), Piece(name, keys, 2 * keys), Piece(name, 2 * keys)]
+def _qkv_pieces(mixer: Any, name: str) -> list[Piece]:
+    """Returns the query's, the key's and the value's channels of one of our weights."""
+    key_channels = mixer.key_heads * mixer.head_dim
+    return [Piece(name, 0, key_channels), Piece(name, key_channels, 2 * key_channels), Piece(name, 2 * key_channels)]
 
 
-def _projections_apart(mixer: Any) -> Links:
-    for part, columns, taps in zip("qkv", _thirds(mixer, "qkv.kernel"), _thirds(mixer, "conv.kernel"), strict=True):
-        yield _matrix(f"{part}_proj", columns)
-        yield Link(f"{part}_conv1d.weight", (taps,), "taps")
+def _separate_delta_projections(mixer: Any) -> Links:
+    projections = _qkv_pieces(mixer, "qkv.kernel")
+    convolutions = _qkv_pieces(mixer, "conv.kernel")
+    for letter, projection, convolution in zip("qkv", projections, convolutions, strict=True):
+        yield _matrix(f"{letter}_proj", projection)
+        yield Link(f"{letter}_conv1d.weight", (convolution,), "taps")
     yield from _linears(mixer, beta="b_proj", out="o_proj")
     yield from _norms(mixer, 0, norm="o_norm")
 
 
 def _gated_deltanet(mixer: Any, names: Names) -> Links:
-    yield from (_plain("A_log", "decay.log_rate"), _plain("dt_bias", "decay.step_bias"))
-    if names.delta == "apart":
-        yield from _projections_apart(mixer)
+    yield _plain("A_log", "decay.log_rate")
+    yield _plain("dt_bias", "decay.step_bias")
+    if names.delta_projections == "separate":
+        yield from _separate_delta_projections(mixer)
         yield from _linears(mixer, step="a_proj", gate="g_proj")
         return
-    if names.delta == "woven":
-        yield _matrix("in_proj_qkvz", *_thirds(mixer, "qkv.kernel"), "gate", groups=mixer.key_heads)
+    if names.delta_projections == "interleaved":
+        yield _matrix("in_proj_qkvz", *_qkv_pieces(mixer, "qkv.kernel"), "gate", groups=mixer.key_heads)
         yield _matrix("in_proj_ba", "beta", "step", groups=mixer.key_heads)
     else:
         yield from _linears(mixer, qkv="in_proj_qkv", gate="in_proj_z", beta="in_proj_b", step="in_proj_a")
@@ -182,39 +216,41 @@ def _gated_deltanet(mixer: Any, names: Names) -> Links:
     yield from _linears(mixer, out="out_proj")
 
 
-def _kda(mixer: Any, names: Names) -> Links:
-    yield from _projections_apart(mixer)
+def _kimi_delta_attention(mixer: Any, names: Names) -> Links:
+    yield from _separate_delta_projections(mixer)
     yield from _linears(mixer, step_down="f_a_proj", step="f_b_proj", gate_down="g_a_proj", gate="g_b_proj")
-    yield from (_plain("A_log", "decay.log_rate", (1, 1, -1, 1)), _plain("dt_bias", "decay.step_bias", (-1,)))
+    yield _plain("A_log", "decay.log_rate", shape=(1, 1, -1, 1))
+    yield _plain("dt_bias", "decay.step_bias", shape=(-1,))
 
 
 def _mamba(mixer: Any, names: Names) -> Links:
     yield from _linears(mixer, inputs="in_proj", step="dt_proj", out="out_proj")
     yield from _convolution(mixer)
-    yield _matrix(
-        "x_proj", Piece("selection.kernel", 2 * mixer.state_dim), Piece("selection.kernel", 0, 2 * mixer.state_dim)
-    )
-    yield from (
-        _plain("A_log", "decay.log_rate"),
-        _plain("dt_proj.bias", "decay.step_bias", (-1,)),
-        _plain("D", "skip"),
-    )
+    # Their projection gives the time step before B and C, and ours after.
+    b_and_c = Piece("selection.kernel", end=2 * mixer.state_dim)
+    time_step = Piece("selection.kernel", begin=2 * mixer.state_dim)
+    yield _matrix("x_proj", time_step, b_and_c)
+    yield _plain("A_log", "decay.log_rate")
+    yield _plain("dt_proj.bias", "decay.step_bias", shape=(-1,))
+    yield _plain("D", "skip")
 
 
 def _mamba2(mixer: Any, names: Names) -> Links:
     yield from _linears(mixer, inputs="in_proj", out="out_proj")
     yield from _convolution(mixer)
     yield from _norms(mixer, 0, norm="norm")
-    yield from (_plain("A_log", "decay.log_rate"), _plain("dt_bias", "decay.step_bias"), _plain("D", "skip"))
+    yield _plain("A_log", "decay.log_rate")
+    yield _plain("dt_bias", "decay.step_bias")
+    yield _plain("D", "skip")
 
 
-_MIXERS: dict[str, Callable[[Any, Names], Links]] = {
+_LINKS_OF_KIND: dict[str, Callable[[Any, Names], Links]] = {
     "attention": _attention,
     "window": _attention,
-    "mla": _latent,
-    "mla-dsa": _sparse_latent,
+    "mla": _latent_attention,
+    "mla-dsa": _sparse_latent_attention,
     "gated-deltanet": _gated_deltanet,
-    "kda": _kda,
+    "kda": _kimi_delta_attention,
     "mamba": _mamba,
     "mamba2": _mamba2,
 }

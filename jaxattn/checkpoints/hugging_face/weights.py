@@ -1,83 +1,131 @@
 """Rearranges Hugging Face tensors into our weights, and back, a tensor at a time."""
 
+import collections
 import functools
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxattn.checkpoints.hugging_face.names import Link, Piece, plain_name
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Weights
 
-Named = Iterator[tuple[str, np.ndarray]]
-Tensors = dict[str, Callable[[], np.ndarray]]  # by their plain names; each is read only when it is called
+NamedArrays = Iterator[tuple[str, np.ndarray]]
+# A checkpoint's tensors by their plain names. Each is read only when its function is called.
+Tensors = dict[str, Callable[[], np.ndarray]]
 
 # Tensors that play no part in a text model's logits.
-_BESIDE = re.compile(r"(vision_tower|visual|multi_modal_projector|mtp)\.|.*rotary_emb\.inv_freq")
+_UNUSED_TENSOR = re.compile(r"(vision_tower|visual|multi_modal_projector|mtp)\.|.*rotary_emb\.inv_freq")
 
 
-def read_weights(links: Iterable[Link], tensors: Tensors, shapes: Weights) -> Named:
-    """Each of our weights as soon as it is whole, in the type that it was stored in."""
-    unread, parts = dict(tensors), dict[str, dict[int, np.ndarray]]()
-    for link in _joined(links):
-        if (name := plain_name(link.theirs)) not in unread:
+def read_weights(links: Iterable[Link], tensors: Tensors, shapes: Weights) -> NamedArrays:
+    """Yields each of our weights as soon as all its pieces are read, in the type that it was stored in."""
+    unread = dict(tensors)
+    # The pieces of each weight that is not yet complete, by their first channel.
+    incomplete = collections.defaultdict[str, dict[int, np.ndarray]](dict)
+    for link in _join_convolution_links(links):
+        name = plain_name(link.theirs)
+        if name not in unread:
             raise InputError(f"it has no tensor {name!r}")
-        widths = [_width(piece, shapes) for piece in link.ours]
-        expected = (*shapes[link.ours[0].name].shape[:-1], sum(widths))
-        x = _to_ours(link, unread.pop(name)(), expected)
-        grouped = np.split(x.reshape(*x.shape[:-1], link.groups, -1), np.cumsum(widths)[:-1] // link.groups, axis=-1)
-        for piece, part in zip(link.ours, grouped, strict=True):
-            (own := parts.setdefault(piece.name, {}))[piece.begin] = part.reshape(*x.shape[:-1], -1)
-            if sum(each.shape[-1] for each in own.values()) == shapes[piece.name].shape[-1]:
-                ordered = [each for _, each in sorted(parts.pop(piece.name).items())]
-                yield piece.name, np.concatenate(ordered, axis=-1) if ordered[1:] else ordered[0]
-    if left := [name for name in unread if not _BESIDE.match(name)]:
-        raise InputError(f"its tensor {min(left)!r} has no place in the model that config.json describes")
+        read_tensor = unread.pop(name)
+        for piece, array in zip(link.ours, _split_into_pieces(link, read_tensor(), shapes), strict=True):
+            pieces = incomplete[piece.name]
+            pieces[piece.begin] = array
+            channels_read = sum(part.shape[-1] for part in pieces.values())
+            if channels_read == shapes[piece.name].shape[-1]:
+                yield piece.name, _concatenate_in_order(incomplete.pop(piece.name))
+
+    unexpected = [name for name in unread if not _UNUSED_TENSOR.match(name)]
+    if unexpected:
+        raise InputError(f"its tensor {min(unexpected)!r} has no place in the model that config.json describes")
 
 
-def written_tensors(links: Iterable[Link], weights: Weights, dtype: Any) -> Named:
+def written_tensors(links: Iterable[Link], weights: Weights, dtype: DTypeLike) -> NamedArrays:
+    """Yields each tensor of the checkpoint, under its full name."""
     for link in links:
-        pieces = [np.asarray(weights[name], np.float32)[..., begin:end] for name, begin, end in link.ours]
-        x = np.concatenate([each.reshape(*each.shape[:-1], link.groups, -1) for each in pieces], axis=-1)
-        x = x.reshape(*x.shape[:-2], -1) - link.offset
-        x = x.T if link.form == "matrix" else x.T[:, None] if link.form == "taps" else x.reshape(link.shape or x.shape)
-        yield link.theirs, np.ascontiguousarray(x, dtype)
+        tensor = _to_their_form(link, _join_pieces(link, weights))
+        yield link.theirs, np.ascontiguousarray(tensor, dtype)
 
 
-def with_joined_convolutions(tensors: Tensors) -> Tensors:
-    """A file may hold those of the query, the key and the value as one, or in three parts that are cut anywhere."""
-
-    def joined(reads: list[Callable[[], np.ndarray]]) -> np.ndarray:
-        return np.concatenate([read() for read in reads])
-
-    tensors = dict(tensors)
-    for name in [name for name in tensors if ".q_conv1d." in name]:
-        reads = [tensors.pop(name.replace(".q_", f".{part}_")) for part in "qkv"]
-        tensors[name.replace(".q_", ".")] = functools.partial(joined, reads)
-    return tensors
+def _split_into_pieces(link: Link, tensor: np.ndarray, shapes: Weights) -> list[np.ndarray]:
+    widths = [_width(piece, shapes) for piece in link.ours]
+    leading_shape = shapes[link.ours[0].name].shape[:-1]
+    joined = _to_our_form(link, tensor, expected_shape=(*leading_shape, sum(widths)))
+    by_group = joined.reshape(*leading_shape, link.groups, -1)
+    cuts = np.cumsum(widths)[:-1] // link.groups
+    return [piece.reshape(*leading_shape, -1) for piece in np.split(by_group, cuts, axis=-1)]
 
 
-def _joined(links: Iterable[Link]) -> Iterator[Link]:
-    def joined_name(link: Link) -> str:
-        return re.sub(r"[qkv]_conv1d", "conv1d", link.theirs)
+def _join_pieces(link: Link, weights: Weights) -> np.ndarray:
+    pieces = [np.asarray(weights[piece.name], np.float32)[..., piece.begin : piece.end] for piece in link.ours]
+    leading_shape = pieces[0].shape[:-1]
+    by_group = [piece.reshape(*leading_shape, link.groups, -1) for piece in pieces]
+    return np.concatenate(by_group, axis=-1).reshape(*leading_shape, -1)
 
-    for name, same in itertools.groupby(sorted(links, key=joined_name), joined_name):
-        first, *others = same
-        yield first._replace(theirs=name, ours=sum((link.ours for link in others), first.ours))
+
+def _to_our_form(link: Link, tensor: np.ndarray, expected_shape: tuple[int, ...]) -> np.ndarray:
+    if link.form == "matrix":
+        tensor = tensor.T
+    elif link.form == "taps":
+        tensor = tensor[:, 0].T
+    if link.shape and tensor.size == math.prod(expected_shape):
+        tensor = tensor.reshape(expected_shape)
+    if tensor.shape != expected_shape:
+        name = plain_name(link.theirs)
+        raise InputError(f"its {name} has shape {tensor.shape}, but config.json implies {expected_shape}")
+    if link.offset:
+        return tensor.astype(np.float32) + link.offset
+    return tensor
+
+
+def _to_their_form(link: Link, array: np.ndarray) -> np.ndarray:
+    array = array - link.offset
+    if link.form == "matrix":
+        return array.T
+    if link.form == "taps":
+        return array.T[:, None]
+    return array.reshape(link.shape or array.shape)
 
 
 def _width(piece: Piece, shapes: Weights) -> int:
-    return (piece.end or shapes[piece.name].shape[-1]) - piece.begin
+    end = piece.end or shapes[piece.name].shape[-1]
+    return end - piece.begin
 
 
-def _to_ours(link: Link, stored: np.ndarray, expected: tuple[int, ...]) -> np.ndarray:
-    x = stored.T if link.form == "matrix" else stored[:, 0].T if link.form == "taps" else stored
-    if link.shape and x.size == math.prod(expected):
-        x = x.reshape(expected)
-    if x.shape != expected:
-        raise InputError(f"its {plain_name(link.theirs)} has shape {x.shape}, but config.json implies {expected}")
-    return x.astype(np.float32) + link.offset if link.offset else x
+def _concatenate_in_order(pieces: dict[int, np.ndarray]) -> np.ndarray:
+    ordered = [pieces[begin] for begin in sorted(pieces)]
+    if len(ordered) == 1:
+        return ordered[0]  # without a copy
+    return np.concatenate(ordered, axis=-1)
+
+
+def with_joined_convolutions(tensors: Tensors) -> Tensors:
+    """Returns the tensors with one convolution for the query, the key and the value of each layer.
+
+    A file may hold it as one tensor, or in three parts that are cut anywhere.
+    """
+    joined = dict(tensors)
+    for name in tensors:
+        if ".q_conv1d." in name:
+            readers = [joined.pop(name.replace(".q_", f".{letter}_")) for letter in "qkv"]
+            joined[name.replace(".q_", ".")] = functools.partial(_read_and_concatenate, readers)
+    return joined
+
+
+def _read_and_concatenate(readers: list[Callable[[], np.ndarray]]) -> np.ndarray:
+    return np.concatenate([read() for read in readers])
+
+
+def _join_convolution_links(links: Iterable[Link]) -> list[Link]:
+    """Returns the links that fit `with_joined_convolutions`, in the order of their names."""
+    joined: dict[str, Link] = {}
+    for link in links:
+        name = re.sub(r"[qkv]_conv1d", "conv1d", link.theirs)
+        if name in joined:
+            joined[name] = joined[name]._replace(ours=joined[name].ours + link.ours)
+        else:
+            joined[name] = link._replace(theirs=name)
+    return [joined[name] for name in sorted(joined)]

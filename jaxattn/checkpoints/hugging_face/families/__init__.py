@@ -1,0 +1,123 @@
+"""The families of Hugging Face models. What we can't represent is refused by name.
+
+Each file here holds a few related families. A family has a function that reads its `config.json` and, if we can export
+to it, one that writes it. To add one, define a `Family` beside its relatives and list it below. If its tensors have new
+names, add those to `names.py`.
+"""
+
+from typing import NamedTuple
+
+from jaxattn.checkpoints.hugging_face.config_json import ConfigJson, Tree, refuse
+from jaxattn.checkpoints.hugging_face.families import deepseek, gemma, gpt_oss, llama, olmo, qwen, state_space
+from jaxattn.checkpoints.hugging_face.families.common import Architecture
+from jaxattn.checkpoints.hugging_face.names import Names
+from jaxattn.config.model import ModelConfig
+from jaxattn.errors import InputError
+from jaxattn.model.experts import Experts
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        llama.LLAMA,
+        llama.MISTRAL,
+        llama.MINISTRAL,
+        qwen.QWEN2,
+        qwen.QWEN3,
+        llama.SMOLLM3,
+        olmo.OLMO3,
+        gemma.GEMMA2,
+        gemma.GEMMA3,
+        gpt_oss.GPT_OSS,
+        state_space.MAMBA,
+        state_space.MAMBA2,
+        state_space.NEMOTRON_H,
+        state_space.GRANITE,
+        olmo.OLMO_HYBRID,
+        qwen.QWEN3_5,
+        qwen.QWEN3_NEXT,
+        deepseek.KIMI_LINEAR,
+        deepseek.DEEPSEEK_V32,
+        deepseek.GLM_DSA,
+    )
+}
+# The families that have a `write`, in the order that `export` prefers them.
+EXPORT_ORDER = (
+    llama.LLAMA,
+    llama.MISTRAL,
+    llama.MINISTRAL,
+    qwen.QWEN2,
+    qwen.QWEN3,
+    llama.SMOLLM3,
+    olmo.OLMO3,
+    gemma.GEMMA2,
+    gemma.GEMMA3,
+    qwen.QWEN3_5,
+    olmo.OLMO_HYBRID,
+    state_space.MAMBA,
+    state_space.MAMBA2,
+    state_space.GRANITE,
+    state_space.NEMOTRON_H,
+)
+
+# Multimodal models, and the families of the text models inside them.
+_TEXT_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+_DEFAULTS_OF_ALL_FAMILIES = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000}
+
+
+class Description(NamedTuple):
+    """What a `config.json` says, in our terms."""
+
+    config: ModelConfig
+    experts: Experts | None  # if there are any, the config has dense MLPs in their place, and serves only for costs
+    names: Names
+    max_length: int | None
+
+
+def text_config(config_json: Tree) -> Tree:
+    """Returns the config of the text model inside a multimodal one. Any other config is returned as it is."""
+    text_model_type = _TEXT_MODELS.get(str(config_json.get("model_type")))
+    if text_model_type is None:
+        return config_json
+    text = {**config_json.get("text_config", {})}
+    # The outer model has the head, so it says whether that is tied.
+    for key in ("tie_word_embeddings", "eos_token_id"):
+        if config_json.get(key) is not None:
+            text[key] = config_json[key]
+    text["model_type"] = text_model_type
+    return text
+
+
+def describe(config_json: Tree) -> Description:
+    """Translates the contents of a `config.json`."""
+    config_json = text_config(config_json)
+    model_type = str(config_json.get("model_type"))
+    if model_type not in FAMILIES:
+        choices = ", ".join([*FAMILIES, *_TEXT_MODELS])
+        raise InputError(f"model_type={model_type!r} isn't supported; the choices: {choices}")
+    family = FAMILIES[model_type]
+
+    config = ConfigJson(config_json, family.defaults, _DEFAULTS_OF_ALL_FAMILIES)
+    config.allow_only("use_bidirectional_attention", False)
+    config.allow_only("is_causal", True)
+    architecture = family.read(config)
+    model_config = _model_config(config, architecture)
+    experts = Experts.parse(architecture.experts, "the experts' ") if architecture.experts else None
+    return Description(model_config, experts, architecture.names, config.get("max_position_embeddings"))
+
+
+def _model_config(config: ConfigJson, architecture: Architecture) -> ModelConfig:
+    unknown_types = set(architecture.layers) - architecture.mixers.keys()
+    if unknown_types:
+        refuse(f"the layer type {min(unknown_types)!r}")
+    settings = {
+        "width": config["hidden_size"],
+        "depth": len(architecture.layers),
+        "vocab_size": config["vocab_size"],
+        "tie_embeddings": bool(config.get("tie_word_embeddings")),
+        # The `model` section requires these two, but a mixer that uses one sets it itself.
+        "window": 1,
+        "top_k": 1,
+        **architecture.settings,
+    }
+    used_mixers = {name: architecture.mixers[name] for name in architecture.layers}
+    return ModelConfig.parse({"model": settings, "mixers": used_mixers, "pattern": architecture.layers})

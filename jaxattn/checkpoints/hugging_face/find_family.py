@@ -1,0 +1,143 @@
+"""Finds a `config.json` for one of our models. Each family proposes one, which is read back and held against it."""
+
+import re
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from jaxattn.checkpoints.hugging_face.config_json import Tree
+from jaxattn.checkpoints.hugging_face.families import EXPORT_ORDER, FAMILIES, Description, describe
+from jaxattn.checkpoints.hugging_face.rope_parameters import write_rope
+from jaxattn.config.model import ModelConfig
+from jaxattn.errors import InputError
+from jaxattn.layers.mask import Mask
+from jaxattn.layers.rope import Rope
+from jaxattn.model.decoder import Model
+
+# All that decides a model's output beside the values of its weights, by dotted path.
+Traits = dict[str, Any]
+
+# Attributes of modules that have no bearing on their output.
+_IRRELEVANT = {"backend", "dtype", "param_dtype", "decay_init", "offset", "precision", "in_features", "out_features"}
+_MOST_LISTED_DIFFERENCES = 4
+
+
+class _NearMiss(NamedTuple):
+    model_type: str
+    differences: list[str]
+
+
+def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Description]:
+    """Returns the first proposed `config.json` that describes the same model, and its description.
+
+    Args:
+        origin: The `config.json` of the published model that this one began as. It is tried first.
+
+    Raises:
+        InputError: No family can express the model. The message says what the nearest one lacks.
+    """
+    model = Model.abstract(config)
+    ours = _traits(model)
+    near_misses = []
+    for proposal in _proposals(model, origin):
+        try:
+            description = describe(proposal)
+            theirs = _traits(Model.abstract(description.config))
+        except InputError:
+            continue
+        family = FAMILIES[proposal["model_type"]]
+        differences = _differences(ours, theirs)
+        if differences:
+            near_misses.append(_NearMiss(family.model_type, differences))
+            continue
+        if family.class_name:
+            proposal["architectures"] = [family.class_name]
+        return proposal, description
+    raise _no_family_error(config, near_misses)
+
+
+def _proposals(model: Model, origin: Tree | None) -> list[Tree]:
+    proposals = []
+    if origin:
+        proposals.append(origin | {"tie_word_embeddings": model.settings.tie_embeddings})
+    for family in EXPORT_ORDER:
+        assert family.write is not None
+        proposal = family.write(model)
+        if proposal is not None:
+            proposals.append({"model_type": family.model_type, **proposal})
+    return proposals
+
+
+def _no_family_error(config: ModelConfig, near_misses: list[_NearMiss]) -> InputError:
+    if not near_misses:
+        kinds = sorted({config.mixer(name).kind for name in config.pattern})
+        return InputError(f"no Hugging Face family has {' with '.join(kinds)} layers as this model has them")
+    nearest = min(near_misses, key=lambda near_miss: len(near_miss.differences))
+    distinct = list(dict.fromkeys(nearest.differences))
+    listed = "; ".join(distinct[:_MOST_LISTED_DIFFERENCES])
+    return InputError(
+        f"no Hugging Face family can express this model; the nearest, {nearest.model_type}, lacks: {listed}"
+    )
+
+
+def _traits(model: Model) -> Traits:
+    """Reads the traits from the modules, so that they don't depend on how a config spelled them."""
+    settings = model.settings
+    traits: Traits = {
+        "embedding scale": settings.embedding_scale,
+        "logit_softcap": settings.logit_softcap,
+        "logit_divisor": settings.logit_divisor,
+    }
+    for index, mixer in enumerate(model.mixers):
+        traits[f"blocks.{index}.kind"] = mixer.kind
+    for path, module in nnx.iter_modules(model):
+        if module is model:
+            continue
+        prefix = ".".join(map(str, path))
+        for name, attribute in vars(module).items():
+            trait = _comparable(attribute)
+            if trait is not None and name not in _IRRELEVANT and not name.startswith("_"):
+                traits[f"{prefix}.{name}"] = trait
+    for name, weight in model.weights().items():
+        traits[name] = f"weights of shape {weight.shape}"
+    return traits
+
+
+def _comparable(attribute: object) -> object:
+    """Returns a module's attribute in a form that is equal wherever its effect is, or None if it is no setting."""
+    if isinstance(attribute, Rope):
+        if attribute.channels < 2:  # it rotates nothing, so its base doesn't matter
+            return None
+        return write_rope(attribute) | {"pairs": attribute.channels // 2, "interleaved": attribute.interleaved}
+    if isinstance(attribute, float):
+        return float(f"{attribute:.12g}")  # two ways to compute a number may differ in the last digits
+    if isinstance(attribute, int | str | Mask | dict):
+        return attribute
+    return None
+
+
+def _differences(ours: Traits, theirs: Traits) -> list[str]:
+    """Returns a phrase for each trait that differs, which says what the other model lacks."""
+    return [_describe_difference(path, ours, theirs) for path in ours | theirs if ours.get(path) != theirs.get(path)]
+
+
+def _describe_difference(path: str, ours: Traits, theirs: Traits) -> str:
+    # A module that only one side has is named itself, in place of each of its settings.
+    other_side = theirs if path in ours else ours
+    part = _outermost_missing_part(path, other_side)
+    name = re.sub(r"blocks\.\d+\.", "", part)
+    if ours.get(path) is None:
+        return f"a model without {name}"
+    if part == path:
+        return f"{name} = {ours[path]}"
+    return name
+
+
+def _outermost_missing_part(path: str, traits: Traits) -> str:
+    """Returns the outermost module on the path that has none of the traits, or else the path itself."""
+    names = path.split(".")
+    for length in range(1, len(names)):
+        module = ".".join(names[:length])
+        if not any(other_path.startswith(f"{module}.") for other_path in traits):
+            return module
+    return path
