@@ -16,30 +16,44 @@ from jaxattn.errors import InputError
 
 @contextlib.contextmanager
 def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
-    """The folder itself, or a link to it."""
+    """Yields the folder itself, or a link to it if its path has characters that a glob takes for wildcards."""
     if not glob.has_magic(str(folder)):
         yield folder
         return
-    if "://" in str(folder):
+    if _is_in_bucket(folder):
         raise InputError(f"a run folder in a bucket can't have *, ? or [ in its name, as {folder} has")
-    with tempfile.TemporaryDirectory() as links:
-        Path(links, folder.name).symlink_to(folder, target_is_directory=True)
-        yield epath.Path(links, folder.name)
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, folder.name)
+        link.symlink_to(folder, target_is_directory=True)
+        yield epath.Path(link)
 
 
 @contextlib.contextmanager
-def indexed(tree: epath.Path) -> Iterator[epath.Path]:
-    """A saved tree of arrays. One that was saved under such a name lacks the index that joins its hosts' parts."""
-    if (tree / "manifest.ocdbt").exists() or "://" in str(tree):
+def with_index(tree: epath.Path) -> Iterator[epath.Path]:
+    """Yields a path from which orbax can read a saved tree of arrays.
+
+    A tree that orbax saved under a path with wildcards lacks the index that joins its hosts' parts. That index is then
+    built in a temporary folder of links, since the run itself may be read-only.
+    """
+    has_index = (tree / "manifest.ocdbt").exists()
+    if has_index or _is_in_bucket(tree):
         with plainly_named(tree) as path:
             yield path
         return
-    with tempfile.TemporaryDirectory() as view:  # the run itself may be read-only
+    with tempfile.TemporaryDirectory() as view:
         for part in tree.iterdir():
             Path(view, part.name).symlink_to(part, target_is_directory=part.is_dir())
-        merge = ocp.type_handlers.merge_ocdbt_per_process_files(
-            epath.Path(view), ocp.type_handlers.get_ts_context(), use_zarr3=False
-        )
-        with ThreadPoolExecutor(1) as pool:  # a notebook's thread already runs an event loop
-            pool.submit(asyncio.run, merge).result()
+        _build_index(epath.Path(view))
         yield epath.Path(view)
+
+
+def _build_index(tree: epath.Path) -> None:
+    context = ocp.type_handlers.get_ts_context()
+    merge = ocp.type_handlers.merge_ocdbt_per_process_files(tree, context, use_zarr3=False)
+    # It gets a thread of its own, since a notebook's thread already runs an event loop.
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        pool.submit(asyncio.run, merge).result()
+
+
+def _is_in_bucket(path: epath.Path) -> bool:
+    return "://" in str(path)
