@@ -15,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import warning_once
 
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.loading import find_source
+from jaxattn.checkpoints.loading import Source, find_source
 from jaxattn.errors import InputError
 from jaxattn.evaluation.continuations import Pair, likelihoods
 from jaxattn.evaluation.score import Scorer
@@ -26,13 +26,28 @@ __all__ = ["HarnessModel"]
 
 log = logging.getLogger(__name__)
 
-_NEW_TOKENS, _USUAL_LENGTH = 256, 2048
-_IDLE = {"num_beams": 1, "top_k": 0, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}  # these do nothing
+# The log-likelihood of an answer, and whether greedy decoding gives it.
+Score = tuple[float, bool]
+# The harness's key for its cache, the tokens of a prompt, and those of its answer.
+TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+
+_DEFAULT_NEW_TOKENS = 256
+_DEFAULT_MAX_LENGTH = 2048
+# Tasks pass these options of transformers. At these values they do nothing, so we need not have them.
+_NEUTRAL_OPTIONS = {"num_beams": 1, "top_k": 0, "repetition_penalty": 1, "num_return_sequences": 1, "min_p": 0}
 
 
 @register_model("jaxattn")
 class HarnessModel(TemplateLM):
-    """`pretrained` is whatever `jaxattn.load` takes. The model reads at most `max_length` tokens at once."""
+    """One of our models, with the interface that the harness expects.
+
+    Args:
+        pretrained: Whatever `jaxattn.load` takes.
+        max_length: The most tokens that the model reads at once. By default, the context that it was made for.
+        tokenizer: A Hugging Face name or folder, whose tokenizer replaces the model's.
+        max_batch_size: Ignored. The harness passes it to every model.
+        device: Ignored too, since JAX chooses the device.
+    """
 
     def __init__(
         self,
@@ -45,18 +60,20 @@ class HarnessModel(TemplateLM):
         max_batch_size: int | None = None,
         device: str | None = None,
     ) -> None:
-        """The harness passes the last two to every model. JAX chooses the device."""
         super().__init__()
-        if not str(batch_size).isdigit() or not int(batch_size):
+        if not str(batch_size).isdigit() or int(batch_size) == 0:
             raise InputError(f"batch_size can't be {batch_size!r}; give a number")
-        source = find_source(str(pretrained), revision=None if revision in (None, "main") else str(revision))
+        # The harness parses its arguments, so a name that looks like a number arrives as one.
+        revision = None if revision in (None, "main") else str(revision)
+        source = find_source(str(pretrained), revision=revision)
         if tokenizer is not None:
-            if (other := Pretrained.find(str(tokenizer))) is None:
-                raise InputError(f"tokenizer={tokenizer} is not a Hugging Face name or folder")
-            source = source._replace(tokenizer=functools.cache(other.tokenizer))
+            source = _with_tokenizer(source, str(tokenizer))
+
         self._model = source.load(None if dtype == "auto" else dtype)
-        self._tokenizer, self.max_length = self._model.tokenizer, max_length or source.max_length or _USUAL_LENGTH
-        self._batch, self._scorer = int(batch_size), Scorer(self._model, Devices(), int(batch_size), packed=True)
+        self._tokenizer = self._model.tokenizer
+        self.max_length = max_length or source.max_length or _DEFAULT_MAX_LENGTH
+        self._batch_size = int(batch_size)
+        self._scorer = Scorer(self._model, Devices(), self._batch_size, packed=True)
 
     @property
     def eot_token_id(self) -> int:
@@ -66,54 +83,77 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.encode(string, start=add_special_tokens is not False)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """The harness leaves out of an answer what merges with its context's last token, so that would cost nothing."""
-        prompt, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
-        if whole == prompt and not continuation:
-            return prompt, []
-        shared = min(len(os.path.commonprefix([prompt, whole])), len(whole) - 1)  # noqa: RUF071
-        return whole[:shared] or [self._tokenizer.start], whole[shared:]
+        """Returns the tokens of a prompt and of its answer. A token that spans both belongs to the answer.
 
-    def _loglikelihood_tokens(self, requests: Sequence[tuple], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        found: dict[int, tuple[float, bool]] = {}
+        The harness's own method leaves such a token out of the answer, which could then cost nothing.
+        """
+        context_tokens = self.tok_encode(context.rstrip())
+        all_tokens = self.tok_encode(context + continuation)
+        if all_tokens == context_tokens and not continuation:
+            return context_tokens, []
+        common_prefix = os.path.commonprefix([context_tokens, all_tokens])  # noqa: RUF071
+        prompt_length = min(len(common_prefix), len(all_tokens) - 1)
+        prompt = all_tokens[:prompt_length] or [self._tokenizer.start]
+        return prompt, all_tokens[prompt_length:]
+
+    def _loglikelihood_tokens(self, requests: Sequence[TokenRequest], disable_tqdm: bool = False) -> list[Score]:
+        cache_keys = [cache_key for cache_key, _, _ in requests]
+        pairs = [(prompt, answer) for _, prompt, answer in requests]
+        lengths = [len(prompt) + len(answer) for prompt, answer in pairs]
         # Longest first, so that a batch holds similar lengths, and one that doesn't fit fails at once.
-        order = sorted(range(len(requests)), key=lambda number: -sum(map(len, requests[number][1:])))
-        for some in itertools.batched(order, self._batch):
-            found |= zip(some, self._scores([requests[number][1:] for number in some]), strict=True)
-            for number in some:
-                self.cache_hook.add_partial("loglikelihood", requests[number][0], found[number])
-        return [found[number] for number in range(len(requests))]
+        order = sorted(range(len(pairs)), key=lambda index: -lengths[index])
+
+        scores: dict[int, Score] = {}
+        for batch in itertools.batched(order, self._batch_size):
+            batch_scores = self._score([pairs[index] for index in batch])
+            for index, score in zip(batch, batch_scores, strict=True):
+                scores[index] = score
+                self.cache_hook.add_partial("loglikelihood", cache_keys[index], score)
+        return [scores[index] for index in range(len(pairs))]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
             tokens = self._tokenizer.encode(request.args[0])
-            rolling = utils.get_rolling_token_windows(tokens, self._tokenizer.start, self.max_length, context_len=1)
-            totals.append(sum(score for score, _ in self._scores(list(map(utils.make_disjoint_window, rolling)))))
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
+            windows = utils.get_rolling_token_windows(tokens, self._tokenizer.start, self.max_length, context_len=1)
+            pairs = [utils.make_disjoint_window(window) for window in windows]
+            total = sum(log_likelihood for log_likelihood, _ in self._score(pairs))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+            totals.append(total)
         return totals
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         texts: list[str] = []
-        for options, same in itertools.groupby(requests, lambda request: request.args[1]):
-            settings = normalize_gen_kwargs(options, _NEW_TOKENS)
-            for some in itertools.batched(same, self._batch):
-                texts += (new := self._generate([request.args[0] for request in some], len(texts), **settings))
-                for request, text in zip(some, new, strict=True):
+        # A request's arguments are its prompt and its options. Only those with the same options can share a batch.
+        for options, group in itertools.groupby(requests, key=lambda request: request.args[1]):
+            settings = normalize_gen_kwargs(options, _DEFAULT_NEW_TOKENS)
+            for batch in itertools.batched(group, self._batch_size):
+                prompts = [request.args[0] for request in batch]
+                seed = len(texts)  # so that each batch draws differently
+                batch_texts = self._generate(prompts, seed, **settings)
+                for request, text in zip(batch, batch_texts, strict=True):
                     self.cache_hook.add_partial("generate_until", request.args, text)
+                    texts.append(text)
         return texts
 
-    def _scores(self, pairs: list[Pair]) -> list[Any]:
-        if (longest := max((len(answer) for _, answer in pairs), default=0)) > self.max_length:
-            raise InputError(f"an answer has {longest} tokens, more than max_length={self.max_length}")
-        cut = [(self._last(prompt, self.max_length + 1 - len(answer)), answer) for prompt, answer in pairs]
-        needed = max((len(prompt) + len(answer) - 1 for prompt, answer in cut), default=1)
-        length = min(1 << (needed - 1).bit_length(), self.max_length)  # so that few lengths are compiled
-        return [tuple(each) for each in likelihoods(self._scorer, self._model.weights(), cut, length)]
+    def _score(self, pairs: list[Pair]) -> list[Score]:
+        longest_answer = max((len(answer) for _, answer in pairs), default=0)
+        if longest_answer > self.max_length:
+            raise InputError(f"an answer has {longest_answer} tokens, more than max_length={self.max_length}")
+        # An answer's last token is predicted, but never read.
+        pairs = [(self._truncate(prompt, self.max_length + 1 - len(answer)), answer) for prompt, answer in pairs]
+        longest_input = max((len(prompt) + len(answer) - 1 for prompt, answer in pairs), default=1)
+        # Rounding up to a power of two leaves few lengths to compile.
+        power_of_two = 1 << (longest_input - 1).bit_length()
+        length = min(power_of_two, self.max_length)
+        scores = likelihoods(self._scorer, self._model.weights(), pairs, length)
+        return [(score.log_likelihood, score.greedy) for score in scores]
 
-    def _last(self, prompt: Sequence[int], count: int) -> Sequence[int]:
-        if len(prompt) > count:
+    def _truncate(self, prompt: Sequence[int], length: int) -> Sequence[int]:
+        """Returns the prompt's last `length` tokens."""
+        if len(prompt) > length:
             warning_once(log, f"a prompt is cut at its start, to fit max_length={self.max_length}")
-        return prompt[-count:]
+        return prompt[-length:]
 
     def _generate(
         self,
@@ -122,15 +162,36 @@ class HarnessModel(TemplateLM):
         until: list[str | None],
         max_gen_toks: int,
         do_sample: bool,
-        **sampling: Any,
+        **options: Any,
     ) -> list[str]:
+        """Continues one batch of prompts. The arguments after `seed` have the harness's names."""
         if max_gen_toks >= self.max_length:
             raise InputError(f"max_gen_toks={max_gen_toks} leaves a prompt no room in max_length={self.max_length}")
-        sampling = {key: value for key, value in sampling.items() if value is not None and value != _IDLE.get(key)}
-        chosen = Sampling.parse({"temperature": int(do_sample)} | sampling | {"seed": seed})
-        encoded = [self._last(self.tok_encode(prompt), self.max_length - max_gen_toks) for prompt in prompts]
-        steps = list(self._model.stream(encoded, max_gen_toks, chosen, list(filter(None, until))))
-        return ["".join(step[number][1] for step in steps) for number in range(len(prompts))]
+        sampling = _parse_sampling(options, do_sample, seed)
+        encoded = [self._truncate(self.tok_encode(prompt), self.max_length - max_gen_toks) for prompt in prompts]
+        stop_strings = [string for string in until if string]
+
+        texts = [""] * len(prompts)
+        for step in self._model.stream(encoded, max_gen_toks, sampling, stop_strings):
+            for index, (_, new_text) in enumerate(step):
+                texts[index] += new_text
+        return texts
+
+
+def _with_tokenizer(source: Source, name: str) -> Source:
+    checkpoint = Pretrained.find(name)
+    if checkpoint is None:
+        raise InputError(f"tokenizer={name} is not a Hugging Face name or folder")
+    return source._replace(tokenizer=functools.cache(checkpoint.tokenizer))
+
+
+def _parse_sampling(options: dict[str, Any], do_sample: bool, seed: int) -> Sampling:
+    settings = {"temperature": 1 if do_sample else 0}
+    for key, value in options.items():
+        if value is not None and value != _NEUTRAL_OPTIONS.get(key):
+            settings[key] = value
+    settings["seed"] = seed
+    return Sampling.parse(settings)
 
 
 if __name__ == "__main__":

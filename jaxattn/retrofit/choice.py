@@ -12,46 +12,64 @@ from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Head, Model, through_block
 from jaxattn.runtime.terminal import Progress
 
-_MOST_SCORED = 256  # of each sequence's last tokens, where the far past matters most
+# Only each sequence's last tokens are scored, where the far past matters most.
+_MOST_SCORED_TOKENS = 256
+
+LogProbabilities = Float[Array, "batch time vocab"]
 
 
 def choose_full_layers(original: Model, converted: Model, layers: Sequence[int], count: int, batch: Batch) -> list[int]:
-    """Starts with all of `layers` converted, and each time restores the one that lowers the KL to the original most.
+    """Returns the `count` of `layers` that should keep their original attention.
 
+    It starts with all of them converted, and each round restores the one that lowers the KL to the original most.
     Every round measures every layer anew. One that does harm alone may be the best once the layers that make its
     attention sink are back.
     """
-    ids, scored = jnp.asarray(batch.segment_ids), min(_MOST_SCORED, batch.inputs.shape[1] // 2)
+    segment_ids = jnp.asarray(batch.segment_ids)
+    scored_tokens = min(_MOST_SCORED_TOKENS, batch.inputs.shape[1] // 2)
+    is_real = segment_ids[:, -scored_tokens:] >= 0
 
-    def streams(kept: Collection[int], first: int, x: Activations) -> list[Activations]:
-        """The input of each layer from `first` on, and the output of the last."""
-        found = [x]
-        for layer in range(first, len(original.blocks)):
-            found.append(through_block((original if layer in kept else converted).blocks[layer], found[-1], ids))
-        return found
+    def run_from(first_layer: int, x: Activations, restored: Collection[int]) -> list[Activations]:
+        """Returns the input of each layer from `first_layer` on, and then the output of the last."""
+        activations = [x]
+        for layer in range(first_layer, len(original.blocks)):
+            model = original if layer in restored else converted
+            activations.append(through_block(model.blocks[layer], activations[-1], segment_ids))
+        return activations
 
-    def divergence(x: Activations) -> float:
-        return float(
-            _divergence(wanted, _predictions(original.norm, original.head, x[:, -scored:]), ids[:, -scored:] >= 0)
-        )
+    def predict_from(first_layer: int, x: Activations, restored: Collection[int]) -> LogProbabilities:
+        output = run_from(first_layer, x, restored)[-1]
+        return _predictions(original.norm, original.head, output[:, -scored_tokens:])
 
-    start = original.embed(jnp.asarray(batch.inputs), ids)
-    wanted = _predictions(original.norm, original.head, streams(layers, 0, start)[-1][:, -scored:])
-    kept, inputs = list[int](), streams((), 0, start)
+    embedded = original.embed(jnp.asarray(batch.inputs), segment_ids)
+    target = predict_from(0, embedded, restored=layers)
+    restored: list[int] = []
+    # Restoring a layer changes nothing before it, so each trial starts from that layer's input.
+    layer_inputs = run_from(0, embedded, restored)
+
+    def divergence_with(layer: int) -> float:
+        predictions = predict_from(layer, layer_inputs[layer], [*restored, layer])
+        return float(_divergence(target, predictions, is_real))
+
     with Progress("choosing full layers") as progress:
-        while len(kept) < count:
-            found = {at: divergence(streams([*kept, at], at, inputs[at])[-1]) for at in layers if at not in kept}
-            kept.append(best := min(found, key=found.__getitem__))
-            inputs[best:] = streams(kept, best, inputs[best])
-            progress.update(len(kept), count, f"layer {best} brings the KL to {found[best]:.4f}")
-    return sorted(kept)
+        while len(restored) < count:
+            divergences = {layer: divergence_with(layer) for layer in layers if layer not in restored}
+            best = min(divergences, key=lambda layer: divergences[layer])
+            restored.append(best)
+            layer_inputs[best:] = run_from(best, layer_inputs[best], restored)
+            progress.update(len(restored), count, f"layer {best} brings the KL to {divergences[best]:.4f}")
+    return sorted(restored)
 
 
 @jax.jit
-def _predictions(norm: RMSNorm, head: Head, x: Activations) -> Float[Array, "batch time vocab"]:
+def _predictions(norm: RMSNorm, head: Head, x: Activations) -> LogProbabilities:
     return jax.nn.log_softmax(head(norm(x)))
 
 
 @jax.jit
-def _divergence(wanted: Array, found: Array, is_real: Bool[Array, "batch time"]) -> Float[Array, ""]:
-    return (jnp.exp(wanted) * (wanted - found)).sum(-1).sum(where=is_real) / jnp.maximum(is_real.sum(), 1)
+def _divergence(
+    target: LogProbabilities, predictions: LogProbabilities, is_real: Bool[Array, "batch time"]
+) -> Float[Array, ""]:
+    """Returns KL(target || predictions), as a mean over the tokens that are not padding."""
+    by_token = (jnp.exp(target) * (target - predictions)).sum(-1)
+    return by_token.sum(where=is_real) / jnp.maximum(is_real.sum(), 1)

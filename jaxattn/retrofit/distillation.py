@@ -18,13 +18,21 @@ from jaxattn.layers.softmax_mixer import SoftmaxMixer, map_queries
 from jaxattn.ops.sparse.scores import divergence_from, index_scores
 from jaxattn.runtime.schema import Section
 
-_MOST_TARGETS = 1 << 28  # 1 GiB. Beyond it, only a sample of each sequence's queries is used.
 INDEXER_LEARNING_RATE = 1e-3
-# A new mixer's, as a share of the size of its teacher's weights, which differs tenfold between published models.
+# A new mixer's learning rate is this share of the size of its teacher's weights, which differs tenfold between
+# published models.
 _RELATIVE_LEARNING_RATE = 0.025
+_MOST_TARGETS = 1 << 28  # 1 GiB. Beyond it, only a sample of each sequence's queries is used.
+_MOST_MEASURED_SEQUENCES = 8
+
+Scalar = Float[Array, ""]
+Step = Int[Array, ""]
+LossBeforeAndAfter = Float[Array, " 2"]
 
 
 class WarmUp(Section):
+    """The settings of distillation."""
+
     sequences: PositiveInt | None = None
     steps: NonNegativeInt = 400  # for each layer
     queries: PositiveInt = 256  # of one sequence, in a step of an indexer
@@ -32,15 +40,19 @@ class WarmUp(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
-class _Example(NamedTuple):
-    """Of one sequence, with a batch axis of one."""
-
+class _IndexerInputs(NamedTuple):
     x: Activations
     low_rank: Float[Array, "1 time rank"] | None
     positions: Int[Array, "1 time"]
-    queries: Int[Array, " queries"]
-    visible: Bool[Array, "1 queries time"]
-    targets: Float[Array, "1 queries time"]
+
+
+class _Example(NamedTuple):
+    """One sequence, with a batch axis of one, and the teacher's attention for a pool of its queries."""
+
+    inputs: _IndexerInputs
+    queries: Int[Array, " pool"]
+    visible: Bool[Array, "1 pool time"]
+    targets: Float[Array, "1 pool time"]
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -51,29 +63,41 @@ def distil_indexer(
     segment_ids: Int[Array, "sequences 1 time"],
     key: PRNGKeyArray,
     settings: WarmUp,
-) -> tuple[Indexer, Float[Array, " 2"]]:
-    """The student's trained indexer, and its KL on the first sequences before and after."""
-    count, _, length = segment_ids.shape
-    pool = min(max(_MOST_TARGETS // (count * length), settings.queries), length)
+) -> tuple[Indexer, LossBeforeAndAfter]:
+    """Returns the student's trained indexer, and its KL from the teacher's attention before and after training."""
+    sequences, _, length = segment_ids.shape
+    queries_that_fit = _MOST_TARGETS // (sequences * length)
+    pool_size = min(max(queries_that_fit, settings.queries), length)
 
-    def example(sequence: tuple[Activations, Array, PRNGKeyArray]) -> _Example:
-        x, ids, key = sequence
-        queries = jax.random.permutation(key, length)[:pool]
-        visible, targets = (map_queries(rows(x, ids), queries) for rows in (teacher.mask_rows, teacher.attention_rows))
-        return _Example(x, student.low_rank_query(x), positions(ids), queries, visible, targets)
+    def make_example(sequence: tuple[Activations, Array, PRNGKeyArray]) -> _Example:
+        x, segment_ids, key = sequence
+        queries = jax.random.permutation(key, length)[:pool_size]
+        visible = map_queries(teacher.mask_rows(x, segment_ids), queries)
+        targets = map_queries(teacher.attention_rows(x, segment_ids), queries)
+        inputs = _IndexerInputs(x, student.low_rank_query(x), positions(segment_ids))
+        return _Example(inputs, queries, visible, targets)
 
-    examples = jax.lax.map(example, (x, segment_ids, jax.random.split(jax.random.fold_in(key, 0), count)))
+    example_keys = jax.random.split(jax.random.fold_in(key, 0), sequences)
+    examples = jax.lax.map(make_example, (x, segment_ids, example_keys))
 
-    def loss(indexer: Indexer, step: Int[Array, ""]) -> Float[Array, ""]:
-        which = jax.lax.rem(step, count)
-        some = jax.random.permutation(jax.random.fold_in(key, step + 1), pool)[: settings.queries]
-        inputs = jax.tree.map(lambda x: x[which], examples[:3])
-        q, _, w = indexer(*jax.tree.map(lambda x: x[:, examples.queries[which, some]], inputs))
-        scores = index_scores(q, indexer(*inputs)[1], w)[0]
-        return divergence_from(examples.targets[which, 0, some], scores, examples.visible[which, 0, some]).mean()
+    def loss(indexer: Indexer, step: Step) -> Scalar:
+        sequence = jax.lax.rem(step, sequences)
+        step_key = jax.random.fold_in(key, step + 1)
+        rows = jax.random.permutation(step_key, pool_size)[: settings.queries]
+
+        # The keys come from the whole sequence, and the queries only from this step's rows of the pool.
+        inputs = jax.tree.map(lambda array: array[sequence], examples.inputs)
+        query_inputs = jax.tree.map(lambda array: array[:, examples.queries[sequence, rows]], inputs)
+        index_q, _, index_w = indexer(*query_inputs)
+        _, index_k, _ = indexer(*inputs)
+        scores = index_scores(index_q, index_k, index_w)[0]
+
+        targets = examples.targets[sequence, 0, rows]
+        visible = examples.visible[sequence, 0, rows]
+        return divergence_from(targets, scores, visible).mean()
 
     optimizer = optax.adam(settings.learning_rate or INDEXER_LEARNING_RATE)
-    return _fitted(student.indexer, loss, optimizer, settings.steps, count)
+    return _fit(student.indexer, loss, optimizer, settings.steps, sequences)
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -83,40 +107,49 @@ def distil_mixer(
     x: Float[Array, "sequences 1 time width"],
     segment_ids: Int[Array, "sequences 1 time"],
     settings: WarmUp,
-) -> tuple[Mixer, Float[Array, " 2"]]:
-    """The trained student, and its squared error as a share of the teacher's output, before and after."""
-    targets = jax.lax.map(lambda each: teacher(*each).astype(jnp.float32), (x, segment_ids))
+) -> tuple[Mixer, LossBeforeAndAfter]:
+    """Returns the trained student, and its squared error before and after, as a share of the teacher's output."""
+    sequences = len(x)
+    targets = jax.lax.map(lambda inputs: teacher(*inputs).astype(jnp.float32), (x, segment_ids))
 
-    def loss(mixer: Mixer, step: Int[Array, ""]) -> Float[Array, ""]:
-        inputs, ids, wanted = (each[jax.lax.rem(step, len(x))] for each in (x, segment_ids, targets))
+    def loss(mixer: Mixer, step: Step) -> Scalar:
+        sequence = jax.lax.rem(step, sequences)
+        inputs = x[sequence]
+        ids = segment_ids[sequence]
+        target = targets[sequence]
         is_real = (ids >= 0)[..., None]
-        return jnp.square(mixer(inputs, ids) - wanted).sum(where=is_real) / jnp.square(wanted).sum(where=is_real)
+        squared_error = jnp.square(mixer(inputs, ids) - target).sum(where=is_real)
+        return squared_error / jnp.square(target).sum(where=is_real)
 
-    peak = settings.learning_rate or _RELATIVE_LEARNING_RATE * _size_of_weights(teacher)
-    decay = optax.cosine_decay_schedule(1, max(settings.steps, 1), 0.05)
+    peak = settings.learning_rate or _RELATIVE_LEARNING_RATE * _rms_of_matrices(teacher)
+    decay = optax.cosine_decay_schedule(1, decay_steps=max(settings.steps, 1), alpha=0.05)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: peak * decay(step)))
-    return _fitted(student, loss, optimizer, settings.steps, len(x))
+    return _fit(student, loss, optimizer, settings.steps, sequences)
 
 
-def _size_of_weights(layer: Mixer) -> Float[Array, ""]:
-    """The root mean square of its matrices."""
+def _rms_of_matrices(layer: Mixer) -> Scalar:
     matrices = [weight for weight in jax.tree.leaves(layer) if weight.ndim > 1]
     return optax.tree.norm(matrices) / optax.tree.size(matrices) ** 0.5
 
 
-def _fitted[Student](
+def _fit[Student](
     student: Student,
-    loss: Callable[[Student, Int[Array, ""]], Float[Array, ""]],
+    loss: Callable[[Student, Step], Scalar],
     optimizer: optax.GradientTransformation,
     steps: int,
     sequences: int,
-) -> tuple[Student, Float[Array, " 2"]]:
-    def update(step: Int[Array, ""], carry: tuple[Student, optax.OptState]) -> tuple[Student, optax.OptState]:
-        updates, moments = optimizer.update(jax.grad(loss)(carry[0], step), carry[1])
-        return optax.apply_updates(carry[0], updates), moments
+) -> tuple[Student, LossBeforeAndAfter]:
+    """Returns the trained student, and its mean loss on the first few sequences before and after."""
 
-    def mean_loss(each: Student) -> Float[Array, ""]:
-        return jax.lax.map(functools.partial(loss, each), jnp.arange(min(sequences, 8))).mean()
+    def update(step: Step, carry: tuple[Student, optax.OptState]) -> tuple[Student, optax.OptState]:
+        student, optimizer_state = carry
+        gradients = jax.grad(loss)(student, step)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state)
+        return optax.apply_updates(student, updates), optimizer_state
+
+    def mean_loss(student: Student) -> Scalar:
+        first_steps = jnp.arange(min(sequences, _MOST_MEASURED_SEQUENCES))
+        return jax.lax.map(functools.partial(loss, student), first_steps).mean()
 
     trained, _ = jax.lax.fori_loop(0, steps, update, (student, optimizer.init(student)))
     return trained, jnp.stack([mean_loss(student), mean_loss(trained)])

@@ -15,31 +15,49 @@ _NEARLY_LINEAR = 0.5  # silu bends small inputs less, and norms then undo the sc
 
 @jax.jit
 def inherit(student: Any, teacher: Mixer, x: Activations, segment_ids: SegmentIds) -> Mixer:
-    """The queries, keys, values and output carry over, where their shapes fit. The rest start out of their way."""
+    """Returns the student with the teacher's query, key, value and output projections, if their shapes fit.
+
+    Its convolution, gate and norm are then set so that, on inputs such as `x`, they disturb those projections little.
+    """
     if not isinstance(teacher, Attention) or not hasattr(student, "qkv"):
         return student
-    qkv = jnp.hstack([_for_each_head(each.kernel[...], teacher) for each in (teacher.q, teacher.k, teacher.v)])
-    if (qkv.shape, teacher.out.kernel.shape) != (student.qkv.kernel.shape, student.out.kernel.shape):
+    projections = (teacher.q, teacher.k, teacher.v)
+    qkv = jnp.hstack([_repeat_for_each_head(projection.kernel[...], teacher) for projection in projections])
+    if qkv.shape != student.qkv.kernel.shape or teacher.out.kernel.shape != student.out.kernel.shape:
         return student
-    student.qkv.kernel[...], student.out.kernel[...] = qkv, teacher.out.kernel[...]
+    student.qkv.kernel[...] = qkv
+    student.out.kernel[...] = teacher.out.kernel[...]
+
     if hasattr(student, "conv"):
+        # Only the tap for the current token is left.
         student.conv.kernel[...] = jnp.zeros_like(student.conv.kernel[...]).at[-1].set(_NEARLY_LINEAR)
     if hasattr(student, "gate") and student.gate.in_features == x.shape[-1]:
-        student.gate.kernel[...] = 0.1 * student.gate.kernel[...] + _OPEN_GATE * _constant_direction(x)[:, None]
+        noise = 0.1 * student.gate.kernel[...]
+        student.gate.kernel[...] = noise + _OPEN_GATE * _constant_direction(x)[:, None]
     if hasattr(student, "norm"):
-        ours, theirs = (each(x, segment_ids).astype(jnp.float32) for each in (student, teacher))
-        student.norm.scale[...] *= 0.5 * jnp.linalg.norm(theirs) / jnp.linalg.norm(ours)
+        # The student's output starts at half the size of the teacher's.
+        student_output = student(x, segment_ids).astype(jnp.float32)
+        teacher_output = teacher(x, segment_ids).astype(jnp.float32)
+        student.norm.scale[...] *= 0.5 * jnp.linalg.norm(teacher_output) / jnp.linalg.norm(student_output)
     return student
 
 
-def _for_each_head(kernel: Float[Array, "width channels"], teacher: Attention) -> Float[Array, "width all_channels"]:
-    """Shared keys and values are repeated."""
-    by_head = kernel.reshape(len(kernel), -1, teacher.head_dim)
-    return by_head.repeat(teacher.heads // by_head.shape[1], axis=1).reshape(len(kernel), -1)
+def _repeat_for_each_head(
+    kernel: Float[Array, "width channels"], teacher: Attention
+) -> Float[Array, "width all_channels"]:
+    """Returns the kernel with a copy of each shared key or value head for every query head that uses it."""
+    width = len(kernel)
+    by_head = kernel.reshape(width, -1, teacher.head_dim)
+    copies = teacher.heads // by_head.shape[1]
+    return by_head.repeat(copies, axis=1).reshape(width, -1)
 
 
 def _constant_direction(x: Activations) -> Float[Array, " width"]:
-    """The one along which the inputs are closest to 1, which serves a layer without a bias as one."""
+    """Returns the vector whose product with every input is closest to 1, by ridge regression.
+
+    In the kernel of a layer that has no bias, it acts as one.
+    """
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     moments = rows.T @ rows / len(rows)
-    return jnp.linalg.solve(moments + 0.1 * jnp.diag(moments).mean() * jnp.eye(len(moments)), rows.mean(0))
+    ridge = 0.1 * jnp.diag(moments).mean() * jnp.eye(len(moments))
+    return jnp.linalg.solve(moments + ridge, rows.mean(0))
