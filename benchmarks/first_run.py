@@ -72,9 +72,7 @@ def calls_of(config: str, overrides: list[str], card: str) -> list[tuple[record.
     ablation = read_ablation(config, parse_overrides(overrides))
     with as_on(card):
         configs = [each.with_vocab_size(256) for each in ablation.run_configs]
-        fitted = [
-            MemoryEstimator(each).fitted(each, ablation.given, 1, CHIPS[card].training_memory) for each in configs
-        ]
+        fitted = [MemoryEstimator(each).fitted(each, 1, CHIPS[card].training_memory) for each in configs]
         return [(choice.call, choice.candidates) for choice in calls_to_tune(fitted)]
 
 

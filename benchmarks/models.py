@@ -15,7 +15,6 @@ from jaxattn.cli.arguments import NoTune, parse_overrides
 from jaxattn.cli.tune import CompileLimit, RunLimit
 from jaxattn.config import presets
 from jaxattn.config.run import RunConfig, read_run_config
-from jaxattn.config.stages import OF_MEMORY
 from jaxattn.errors import InputError
 from jaxattn.evaluation.plots import styles
 from jaxattn.runtime import terminal
@@ -35,7 +34,7 @@ Curves = dict[str, dict[int, float]]
 
 def config_of(name: str, length: int, tokens: int, overrides: list[str]) -> RunConfig:
     rows = f"train.length={length}", f"train.batch={max(tokens // length, 1)}", f"train.remat={length > tokens}"
-    return read_run_config(name, parse_overrides([*_SHAPE, *rows, *overrides]))
+    return read_run_config(name, parse_overrides([*_SHAPE, *rows, "train.raise_to_fit=none", *overrides]))
 
 
 def calls(configs: dict[str, RunConfig]) -> Iterator[tuple[str, str, Job]]:
@@ -107,7 +106,7 @@ def main(
     if not no_tune and chip.platform != "cpu":  # as `train` would, but at these very batches
         every_config = [config for of_length in configs.values() for config in of_length.values()]
         with terminal.logs_shown():
-            prove_kernels(*survey(every_config, given={f"train.{key}" for key in OF_MEMORY}))
+            prove_kernels(*survey(every_config))
     plan = [(length, *call) for length in counts for call in calls(configs[length])]
     results: dict[str, Curves] = {_TRAINING: {}, _DECODING: {}}
     found = in_turn([job for *_, job in plan], jobs or chip.jobs_at_once(), compile_limit, run_limit)

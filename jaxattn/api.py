@@ -8,11 +8,14 @@ from typing import Any, cast
 
 import jax
 
+from jaxattn.ablation.arms import plan_stored_study, resolve_study
 from jaxattn.ablation.config import read_ablation
-from jaxattn.ablation.folder import protocol_in
+from jaxattn.ablation.folder import read_study
 from jaxattn.ablation.runner import Ablation
+from jaxattn.ablation.started import finish_started_runs, is_from_another_recipe, preview_started_runs
+from jaxattn.ablation.study import STUDY
 from jaxattn.checkpoints.run_folder import RunFolder
-from jaxattn.config.presets import Config, Overrides, given_keys, name_of
+from jaxattn.config.presets import Config, Overrides, in_order, name_of
 from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Model
@@ -22,12 +25,12 @@ from jaxattn.runtime.hosts import check_cluster, connect, is_first
 from jaxattn.training import memory
 from jaxattn.training.custom_optimizer import Optimizer, name_for
 from jaxattn.training.forecast import Machine, forecast
+from jaxattn.training.identity import digests_of
 from jaxattn.training.loop import Diverged
 from jaxattn.training.metrics import Callback, check_callbacks
 from jaxattn.training.plan import make_plan
-from jaxattn.training.scores import probe_versions
-from jaxattn.training.starting_points import fine_tuning, names_a_model, with_corpus
-from jaxattn.training.trainer import Trainer, earlier_run
+from jaxattn.training.starting_points import fine_tuning, names_a_model, resume_point, start_digests, with_corpus
+from jaxattn.training.trainer import Trainer
 from jaxattn.tuning.first_run import check_kernels
 
 log = logging.getLogger(__name__)
@@ -78,36 +81,42 @@ def train(
         InputError: The config, the data or the folder is wrong.
         RunError: The run can't go on, for instance because its loss is not finite.
     """
-    if names_a_model(config):
-        settings, given = fine_tuning(cast(str, config), overrides), given_keys({}, overrides)
-    else:
-        settings, given = read_run_config(config, overrides), given_keys(config, overrides)
     folder = RunFolder(out)
+    if names_a_model(config):
+        settings = fine_tuning(cast(str, config), overrides, folder.kept_settings())
+    else:
+        settings = read_run_config(config, overrides, folder.kept_settings())
     _check_options(dry_run, chip, chips)
     check_callbacks(callbacks)
-    _get_ready(folder.resumed(settings, given, devices=1), coordinator, hosts, host)
+    stored = folder.config_if_readable()
+    _get_ready(memory.with_stored_choices(settings, stored, devices=1), coordinator, hosts, host)
     # All hosts call from the same lines. A program records them, and on CPUs, hosts whose programs differ hang.
-    settings, corpus = with_corpus(folder.resumed(settings, given, chips or jax.device_count()), folder)
+    settings = memory.with_stored_choices(settings, stored, chips or jax.device_count())
+    settings, corpus = with_corpus(settings, folder)
     settings = settings.with_vocab_size(corpus.tokenizer.vocab_size)
     if optimizer is not None:
-        name = name_for(optimizer, Model.abstract(settings))
-        settings = settings.replace(train=settings.train.replace(optimizer=name))
+        settings = settings.with_train(optimizer=name_for(optimizer, Model.abstract(settings)))
     if dry_run:
-        probe_versions(settings)  # refuses an unknown name
-        model, machine = Model.abstract(settings), Machine.of(chip, chips)
-        plan = make_plan(settings, model, corpus, earlier_run(settings), exact=False)
-        return {"machine": machine.label} | forecast(settings, given, model, plan, machine)
-    settings = memory.fitted_here(settings, given)
-    trainer = Trainer(settings, corpus, out, optimizer=optimizer)
+        digests_of(settings, corpus)  # refuses an unknown probe
+        model = Model.abstract(settings)
+        machine = Machine.of(chip, chips)
+        plan = make_plan(settings, model, corpus, resume_point(settings), exact=False)
+        return {"machine": machine.label} | forecast(settings, model, plan, machine)
+
+    start = start_digests(settings, folder)
+    trainer = Trainer(memory.fitted_here(settings), corpus, out, optimizer=optimizer, start=start)
     for warning in trainer.warnings:
         log.warning(warning)
-    if tune and (checked := check_kernels(trainer.work_left)):
+    checked = check_kernels(trainer.work_left) if tune else {}
+    if checked:
         trainer.choose_backends(checked)
     try:
         return trainer.run(*callbacks, caption=name_of(config) or settings.architecture)
     except Diverged as error:
-        more = f", with another --out, and to go on from its last checkpoint, train.continue_from={out}"
-        raise Diverged(f"{error}{more * folder.has_saved}") from None
+        if not folder.has_saved:
+            raise
+        advice = f"with another --out, and to go on from its last checkpoint, train.continue_from={out}"
+        raise Diverged(f"{error}, {advice}") from None
 
 
 @terminal.logs_shown()
@@ -132,7 +141,8 @@ def ablate(
     listed under `failed`, and the others go on.
 
     Args:
-        config: An ablation's name, the path of a YAML file, or a dict of what such a file holds.
+        config: An ablation's name, the path of a YAML file, or a dict of what such a file holds. Or a folder's
+            `study.json`, to go on as it was resolved.
         out: The folder for the runs, `results.json` and `report.html`. By default `runs/NAME`, after the config.
         overrides: Laid over the config, as in `{"arms": ["full", "window"], "arms.window.model.window": 8}`.
         callbacks: As in `train`. The dict also has the name of the run's folder as `run`, and its `arm`.
@@ -152,12 +162,26 @@ def ablate(
     Raises:
         InputError: The config, the data or the folder is wrong.
     """
-    path = Path(out or Path("runs", name_of(config) or "ablation")).expanduser()
-    settings = read_ablation(config, overrides, protocol_in(path))
     _check_options(dry_run, chip, chips)
     check_callbacks(callbacks)
-    _get_ready(settings.run_configs[0], coordinator, hosts, host)
-    ablation = Ablation(settings, path, only)
+    if isinstance(config, str | os.PathLike) and Path(config).name == STUDY:
+        if in_order(overrides):
+            raise InputError(f"a {STUDY} goes on as it was resolved, and takes no overrides")
+        path = Path(out or Path(config).parent).expanduser()
+        stored = read_study(Path(config).expanduser())
+        _get_ready(stored.arms[0].config, coordinator, hosts, host)
+        study = plan_stored_study(stored)
+    else:
+        path = Path(out or Path("runs", name_of(config) or "ablation")).expanduser()
+        settings = read_ablation(config, overrides)
+        _get_ready(settings.run_configs[0], coordinator, hosts, host)
+        study = resolve_study(settings)
+
+    ablation = Ablation(study, path, only)
+    if is_from_another_recipe(ablation):
+        if dry_run:
+            return preview_started_runs(ablation, Machine.of(chip, chips))
+        return finish_started_runs(ablation, callbacks)
     for warning in ablation.warnings:
         log.warning(warning)
     if dry_run:

@@ -1,5 +1,6 @@
 """An ablation's config: the keys of a run, which all arms share, plus those of `Protocol`."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
@@ -7,11 +8,12 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from jaxattn.ablation import grid
-from jaxattn.ablation.recipe import PROTOCOL, for_recall, recipe, whole_depth
+from jaxattn.ablation.recipe import for_recall, recipe, whole_depth
 from jaxattn.config import presets
 from jaxattn.config.mixers import schema_of, span_of
-from jaxattn.config.run import BUDGETS, RunConfig, read_run_config
-from jaxattn.config.stages import OF_MEMORY
+from jaxattn.config.presets import BUDGETS
+from jaxattn.config.run import RunConfig, read_run_config
+from jaxattn.config.train import MEMORY_KEYS, memory_left_to_fit
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.mixer import MIXERS
 from jaxattn.runtime.schema import Section
@@ -76,8 +78,7 @@ class Comparison(NamedTuple):
 class AblationConfig(NamedTuple):
     protocol: Protocol
     comparisons: list[Comparison]
-    given: set[str]  # the keys that no preset has set
-    version: int  # of the protocol
+    request: str  # a digest of the config and the overrides as the user gave them
 
     @property
     def run_configs(self) -> list[RunConfig]:
@@ -85,68 +86,71 @@ class AblationConfig(NamedTuple):
 
 
 def is_ablation(config: presets.Config) -> bool:
-    tree = presets.own_tree(config)
+    tree = presets.user_tree(config)
     return config in presets.preset_names("ablation") if tree is None else "arms" in tree
 
 
-def read_ablation(
-    config: presets.Config, overrides: presets.Overrides = None, version: int = PROTOCOL
-) -> AblationConfig:
-    """From an ablation's name, a YAML file or a dict."""
-    if (base := presets.own_tree(config)) is None:
+def read_ablation(config: presets.Config, overrides: presets.Overrides = None) -> AblationConfig:
+    """Reads an ablation's name, a YAML file or a dict, and gives every arm its whole config."""
+    as_given = presets.user_tree(config) or str(config), presets.in_order(overrides)
+    request = hashlib.sha256(repr(as_given).encode()).hexdigest()
+    shared = _shared_keys(config, overrides)
+    protocol = Protocol.parse({key: shared.pop(key) for key in Protocol.model_fields if key in shared})
+
+    axes = _read_grid(protocol.grid, "grid.")
+    axes_of_arms = {key: values for key, values in axes.items() if _changes_the_mixing(key)}
+    axes_of_comparisons = {key: values for key, values in axes.items() if key not in axes_of_arms}
+    unused = set(axes_of_arms)
+    comparisons = []
+    for point in grid.points(axes_of_comparisons):
+        tree = _completed(presets.layered(shared, presets.nested(point)), protocol, axes_of_arms)
+        arms = []
+        for name in protocol.arms:
+            for varied, arm in _variants(name, protocol, tree, axes_of_arms):
+                arms.append(arm)
+                unused -= varied.keys()
+        comparison = Comparison(grid.as_validated(point, arms[0].config.flat()), arms, read_run_config(tree))
+        comparisons.append(comparison)
+        if protocol.recall and arms[0].config.data.source not in TASKS:
+            comparisons.append(_recall(comparison, {} if protocol.recall is True else protocol.recall))
+    if unused:
+        key = min(unused)
+        raise InputError(f"grid.{key} changes no arm: none has a mixer that takes its value from {key}")
+    return AblationConfig(protocol, comparisons, request)
+
+
+def _shared_keys(config: presets.Config, overrides: presets.Overrides) -> presets.Tree:
+    """Lays the config over the recipe, and the overrides over that."""
+    base = presets.user_tree(config)
+    if base is None:
         base = presets.preset("ablation", config)
-        base = presets.shipped(f"ablations/protocol-{version}/{config}") or base
-        if str(_section(presets.merged(overrides), "data").get("source")) in TASKS:
+        if str(presets.section(presets.merged(overrides), "data").get("source")) in TASKS:
             base.get("data", {}).pop("tokenizer", None)  # a task has its own
-    shared, trees = presets.merge(recipe(version), base), presets.in_order(overrides)
-    shared = _overridden(shared, presets.merged([tree for tree in trees if "arms" not in tree]))
-    for tree in trees:  # one at a time, since merging a list of arms with an arm's settings would lose one of the two
-        shared = _overridden(shared, tree) if "arms" in tree else shared
+    changes = presets.in_order(overrides)
+    shared = _overridden(
+        presets.merge(recipe(), base), presets.merged([tree for tree in changes if "arms" not in tree])
+    )
+    # One at a time, since merging a list of arms with an arm's settings would lose one of the two.
+    for tree in changes:
+        if "arms" in tree:
+            shared = _overridden(shared, tree)
     for key in shared:
         if key in _MIXING:
             raise InputError(f"{key} belongs to one arm of an ablation; did you mean 'arms.NAME.{key}'?")
         if key not in RunConfig.model_fields | Protocol.model_fields:
             raise unknown("key", str(key), [*RunConfig.dotted_keys(), *Protocol.dotted_keys()])
-    protocol = Protocol.parse({key: shared.pop(key) for key in Protocol.model_fields if key in shared})
-
-    axes = _read_grid(protocol.grid, "grid.")
-    of_arms = {key: values for key, values in axes.items() if _changes_the_mixing(key)}
-    comparisons, used = [], set[str]()
-    for point in grid.points({key: axes[key] for key in axes if key not in of_arms}):
-        tree = presets.layered(shared, presets.nested(point))
-        tree = _completed(tree, protocol, of_arms) if version > 1 else _as_at_first(tree, protocol)
-        variants = [each for name in protocol.arms for each in _variants(name, protocol, tree, of_arms, version)]
-        arms, used = [arm for _, arm in variants], used.union(*(varied for varied, _ in variants))
-        reference = read_run_config(tree) if version > 1 else arms[0].config
-        comparisons.append(Comparison(grid.as_validated(point, arms[0].config.flat()), arms, reference))
-        if protocol.recall and arms[0].config.data.source not in TASKS:
-            comparisons.append(_recall(comparisons[-1], {} if protocol.recall is True else protocol.recall))
-    for key in of_arms.keys() - used:
-        raise InputError(f"grid.{key} changes no arm: none has a mixer that takes its value from {key}")
-    return AblationConfig(protocol, comparisons, {key for key, _ in presets.dotted(shared)} | axes.keys(), version)
-
-
-def _section(tree: presets.Tree, key: str) -> presets.Tree:
-    return tree[key] if isinstance(tree.get(key), dict) else {}
+    return shared
 
 
 def _completed(shared: presets.Tree, protocol: Protocol, axes: grid.Grid) -> presets.Tree:
-    """With the depth, and the window beyond which context counts as far, unless the user has set them."""
+    """Adds the depth, and the window beyond which context counts as far, unless the user has set them."""
     arms = [arm for name in protocol.arms for _, arm in _variants(name, protocol, shared, axes)]
-    size, free = read_run_config(shared).model, [arm for arm in arms if "model.depth" not in arm.own_keys]
+    size = read_run_config(shared).model
     defaults: presets.Tree = {"train": {"far_context": size.window}}
-    if "depth" not in _section(shared, "model"):
-        defaults["model"] = {"depth": whole_depth(size.depth, {arm.name: arm.config for arm in free})}
+    if "depth" not in presets.section(shared, "model"):
+        of_any_depth = {arm.name: arm.config for arm in arms if "model.depth" not in arm.own_keys}
+        defaults["model"] = {"depth": whole_depth(size.depth, of_any_depth)}
     return presets.merge(defaults, shared)
-
-
-def _as_at_first(shared: presets.Tree, protocol: Protocol) -> presets.Tree:
-    """One held-out source served as both, which is harmless where nothing is chosen on it."""
-    data = _section(shared, "data")
-    is_swept = protocol.learning_rates or any("learning_rates" in (arm or {}) for arm in protocol.arms.values())
-    if is_swept or bool(data.get("validation")) == bool(data.get("test")):
-        return shared
-    return shared | {"data": data | dict.fromkeys(("validation", "test"), data.get("validation") or data.get("test"))}
 
 
 def _recall(text: Comparison, changes: presets.Tree) -> Comparison:
@@ -180,7 +184,7 @@ def _overridden(base: presets.Tree, changes: presets.Tree) -> presets.Tree:
 
 
 def _as_mapping(arms: Any) -> Any:
-    """A list of architectures is short for arms named after them."""
+    """Takes a list of architectures as short for arms that are named after them."""
     names = grid.as_list(arms)
     if not isinstance(names, list):
         return names
@@ -191,8 +195,9 @@ def _as_mapping(arms: Any) -> Any:
 
 def _read_grid(tree: dict[str, Any] | None, prefix: str) -> grid.Grid:
     axes = grid.read_grid(tree or {}, prefix)
-    for key in axes.keys() & _NOT_IN_A_GRID:
-        raise InputError(f"{prefix}{key} can't be in a grid; use {_NOT_IN_A_GRID[key]!r}")
+    for key in axes:
+        if key in _NOT_IN_A_GRID:
+            raise InputError(f"{prefix}{key} can't be in a grid; use {_NOT_IN_A_GRID[key]!r}")
     return axes
 
 
@@ -202,64 +207,68 @@ def _changes_the_mixing(key: str) -> bool:
     return inherited or section in _MIXING
 
 
-def _variants(
-    name: str, protocol: Protocol, shared: presets.Tree, axes: grid.Grid, version: int = PROTOCOL
-) -> Iterator[tuple[grid.Point, Arm]]:
-    """An arm at each point of its own grid, and of those shared keys that bear on it."""
+def _variants(name: str, protocol: Protocol, shared: presets.Tree, axes: grid.Grid) -> Iterator[tuple[grid.Point, Arm]]:
+    """Yields an arm at each point of its own grid, and of those shared keys that bear on it."""
     settings = ArmSettings.parse(protocol.arms[name] or {}, prefix=f"arms.{name}.")
-    own = settings.model_dump(exclude_none=True, exclude={"learning_rates", "grid"})
+    overrides = settings.model_dump(exclude_none=True, exclude={"learning_rates", "grid"})
     own_axes = _read_grid(settings.grid, f"arms.{name}.grid.")
+    own_keys = set()
+    for point in grid.points(own_axes):
+        own_keys |= {key for key, _ in presets.dotted(presets.merge(overrides, presets.nested(point)))}
+    _check_arm_keys(name, overrides, own_axes, own_keys)
+    own_keys |= _read_grid(protocol.grid, "grid.").keys()
+    if "pattern" not in overrides | own_axes or name in presets.preset_names("architecture"):
+        overrides.setdefault("architecture", name)
+
+    def config_at(point: grid.Point) -> RunConfig:
+        layers = shared, overrides, presets.nested(point)
+        try:
+            tree = presets.layered(*layers, memory_left_to_fit(*layers))
+            config = RunConfig.parse(presets.with_presets(tree, faithful=protocol.faithful))
+            stages = [stage.replace(train=stage.train | overrides.get("train", {})) for stage in config.stages]
+            return config.replace(stages=stages)
+        except InputError as error:
+            raise InputError(f"arm {name!r}: {error}") from None
+
+    axes = {key: values for key, values in axes.items() if key not in dict(presets.dotted(overrides))}
+    if axes:
+        inherited = _inherited_keys(config_at(grid.points(axes | own_axes)[0]))
+        axes = {key: values for key, values in axes.items() if key in inherited or not key.startswith("model.")}
+    for point in grid.points(axes | own_axes):
+        config = config_at(point)
+        for key in ("continue_from", "start_from"):
+            if getattr(config.train, key):
+                raise InputError(f"train.{key} can't be set in an ablation, whose arms all start from scratch")
+        varied = grid.label(grid.as_validated(point, config.flat()) | _real_windows(config, point))
+        learning_rates = settings.learning_rates or protocol.learning_rates or [config.train.learning_rate]
+        yield point, Arm(f"{name} ({varied})" if varied else name, config, learning_rates, frozenset(own_keys))
+
+
+def _check_arm_keys(name: str, overrides: presets.Tree, own_axes: grid.Grid, own_keys: set[str]) -> None:
     for key in own_axes:
         if key.partition(".")[0] not in ("model", *_MIXING):
             raise InputError(f"arms.{name}.grid can't vary {key}, which arms share; did you mean 'grid.{key}'?")
-    own_keys = {
-        key for point in grid.points(own_axes) for key, _ in presets.dotted(presets.merge(own, presets.nested(point)))
-    }
-    for key in own.get("train", {}).keys() - set(OF_MEMORY):
-        raise InputError(f"arms.{name} can't set train.{key}, which arms share, but only {', '.join(OF_MEMORY)}")
+    for key in overrides.get("train", {}):
+        if key not in MEMORY_KEYS:
+            raise InputError(f"arms.{name} can't set train.{key}, which arms share, but only {', '.join(MEMORY_KEYS)}")
     if "model.mlp_width" in own_keys:
         raise InputError(
             f"arms.{name} can't set model.mlp_width, by which the arms' parameters are matched; "
             "to compare sizes, use grid.model.mlp_width"
         )
-    if "pattern" not in own | own_axes or name in presets.preset_names("architecture"):
-        own.setdefault("architecture", name)
 
-    def config_at(point: grid.Point) -> RunConfig:
-        try:
-            tree = presets.layered(shared, own, presets.nested(point))
-            earlier = f"ablations/protocol-{version}/architectures"
-            config = RunConfig.parse(presets.with_presets(tree, faithful=protocol.faithful, earlier=earlier))
-            return config.replace(
-                stages=[each.replace(train=each.train | own.get("train", {})) for each in config.stages]
-            )
-        except InputError as error:
-            raise InputError(f"arm {name!r}: {error}") from None
 
-    in_grid = _read_grid(protocol.grid, "grid.").keys()
-    axes = {key: values for key, values in axes.items() if key not in dict(presets.dotted(own))}
-    if axes:
-        first = config_at(grid.points(axes | own_axes)[0])
-        inherited = {
-            f"model.{key}"
-            for mixer in first.pattern
-            for key in type(first.mixer(mixer)).model_fields.keys() - first.mixers[mixer].keys()
-        }
-        axes = {key: values for key, values in axes.items() if key in inherited or not key.startswith("model.")}
-    for point in grid.points(axes | own_axes):
-        config = config_at(point)
-        for key in (key for key in ("continue_from", "start_from") if getattr(config.train, key)):
-            raise InputError(f"train.{key} can't be set in an ablation, whose arms all start from scratch")
-        varied = grid.label(grid.as_validated(point, config.flat()) | _real_windows(config, point))
-        learning_rates = settings.learning_rates or protocol.learning_rates or [config.train.learning_rate]
-        yield (
-            point,
-            Arm(f"{name} ({varied})" if varied else name, config, learning_rates, frozenset(own_keys | in_grid)),
-        )
+def _inherited_keys(config: RunConfig) -> set[str]:
+    """Returns the keys of `model` that some mixer takes its value from."""
+    inherited = set()
+    for mixer in config.pattern:
+        keys = type(config.mixer(mixer)).model_fields.keys() - config.mixers[mixer].keys()
+        inherited |= {f"model.{key}" for key in keys}
+    return inherited
 
 
 def _real_windows(config: RunConfig, point: grid.Point) -> grid.Point:
-    """A preset may scale the window that a grid sets."""
+    """Returns the windows as built, since a preset may scale the one that a grid sets."""
     inheriting = [config.mixer(name) for name in config.pattern if "window" not in config.mixers[name]]
     sizes = sorted({span[1] for span in map(span_of, inheriting) if span and span[0] == "window"})
     is_varied = "model.window" in dict(presets.dotted(presets.nested(point)))

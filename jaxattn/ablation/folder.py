@@ -1,155 +1,137 @@
-"""An ablation's folder: which stored run is which, and which process may train it."""
+"""A study's folder: which stored run is which, which process may train it, and the files that are derived."""
 
 import contextlib
 import hashlib
 import itertools
+import json
 import logging
-import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from jaxattn.ablation.recipe import PROTOCOL
-from jaxattn.checkpoints.run_folder import RunFolder, is_free_to_change
-from jaxattn.config.revisions import stored_sources
-from jaxattn.config.run import RunConfig
-from jaxattn.data.corpus import Corpus
+from jaxattn.ablation import results, study
+from jaxattn.ablation.study import OUTPUTS, STUDY, SUPERSEDED, Run, Study
+from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.migrate import ARM_INFO
+from jaxattn.config.roles import Role
+from jaxattn.config.spec import Change, RunSpec, in_words
 from jaxattn.errors import InputError, RunError
 from jaxattn.runtime.files import atomic_write, read_json, write_json
 from jaxattn.training.metrics import metrics_until
-from jaxattn.training.scores import why_unfinished
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of results.json
-OUTPUTS = ("results.json", "results.csv", "report.html")
-# How each of them starts.
-_MARKS = (
-    rb'\s*\{\s*"format_version": \d+(,.*"comparisons"|\s*\})',
-    rb"name,.*comparison,stage,|\s*$",
-    rb".*<title>jaxattn: ",
-)
-_SOURCES_MARK = rb'\{(\s*"[^"]+": "(revision \d+|[0-9a-f]{64})",?)+\s*\}'
-_ASIDE, FIGURES = "superseded", "figures"
-_SOURCES = "mixers.json"
 DIVERGED = "diverged.json"
-ARM_INFO = "arm.json"
-
-# All that a run's outcome depends on: config keys, digests of the data, and the version of each mixer's code.
-Identity = dict[str, Any]
-
-
-def identity(config: RunConfig, data: dict[str, str], sources: dict[str, str], own_keys: Container[str]) -> Identity:
-    """A key that changes only speed counts if it is a named backend, or one of the arm's `own_keys`, which label it."""
-
-    def counts(key: str, value: object) -> bool:
-        if key.endswith(".backend"):
-            return value != "auto" or key in own_keys
-        return not is_free_to_change(key) or (key in own_keys and key.startswith("train."))
-
-    return {key: value for key, value in _facts(config, data, sources).items() if counts(key, value)}
+_LOCKS = ".locks"
+# The digest of each derived file as it was last written. A file that differs has been edited or damaged.
+_WRITTEN = ".written.json"
+_ANOTHER_KIND = Change("the kind of run", Role.SETUP, is_of_a_digest=True)
 
 
-def _facts(config: RunConfig, data: dict[str, str], sources: dict[str, str]) -> Identity:
-    return (
-        config.flat()
-        | {f"the {split} data": digest for split, digest in data.items()}
-        | {f"the source of {kind}": digest for kind, digest in sources.items()}
-    )
-
-
-def _differences(stored: Identity | None, wanted: Identity) -> list[str]:
-    if stored is None:
-        return ["the kind of run"]
-    needed = [key for key in stored if not is_free_to_change(key) and not key.endswith(".backend")]
-    return [key for key in dict.fromkeys([*needed, *wanted]) if stored.get(key) != wanted.get(key)]
-
-
-def protocol_in(path: Path) -> int:
-    """Returns the version of the protocol under which a folder's runs were trained. The first wrote no `ARM_INFO`."""
-    infos = [file.with_name(ARM_INFO) for file in path.glob(f"*/{_SOURCES}") if file.with_name("run.json").exists()]
-    return min((read_json(info).get("protocol", PROTOCOL) if info.exists() else 1 for info in infos), default=PROTOCOL)
-
-
-def folder_name(*parts: str) -> str:
-    """One that any file system takes, for a run that `parts` describe."""
-    name = re.sub(r"[^\w.+-]+", "_", "_".join(filter(None, parts)).replace("=", "-").replace(")", ""))
-    if len(name.encode()) > 200 or name.casefold() in (*OUTPUTS, _ASIDE, FIGURES):
-        return f"{name[:48]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    return name
-
-
-class AblationFolder:
-    """`wanted` has the identity of each run that the ablation may need, by its folder's name."""
-
-    def __init__(self, path: Path, wanted: dict[str, Identity]) -> None:
-        self.path, self._wanted = path, wanted
-        self._outcomes: dict[str, dict[str, Any]] = {}
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
         if path.parts[:1] == ("gs:",):
             raise InputError(
                 "an ablation needs file locks, which a bucket lacks; choose a local or shared disk for --out"
             )
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file; choose a folder for --out")
-        self._check_is_ours()
+        self.path = path
+        self.lock = self._lock("folder")
 
-    def _check_is_ours(self) -> None:
-        """Nothing that another program or a person wrote is overwritten."""
-        files = {self.path / name: mark for name, mark in zip(OUTPUTS, _MARKS, strict=True)}
-        files |= {self.path / name / _SOURCES: _SOURCES_MARK for name in self._wanted}
-        files |= {self.path / name / ARM_INFO: rb'\{\s*"protocol": ' for name in self._wanted}
-        for file, mark in files.items():
-            if file.is_dir() or (file.exists() and not re.match(mark, file.read_bytes(), re.DOTALL)):
-                name = file.relative_to(self.path)
+    def study(self) -> Study | None:
+        """Returns the study that was last run here, if one was."""
+        if not (self.path / STUDY).exists():
+            return None
+        return read_study(self.path / STUDY)
+
+    def run_folders(self) -> list[Path]:
+        return sorted(file.parent for file in self.path.glob("*/run.json"))
+
+    def check_can_write(self, runs: list[Run]) -> None:
+        """Refuses a folder in which another program's files, or a newer jaxattn's, would be replaced."""
+        has_runs = any(RunFolder(path).is_of_a_comparison for path in self.run_folders())
+        is_ours = has_runs or (self.path / _LOCKS).exists() or (self.path / _WRITTEN).exists()
+        foreign = [name for name in (*OUTPUTS, STUDY) if (self.path / name).is_dir() or not is_ours]
+        for run in runs:
+            arm = _json_or_none(self.path / run.folder / ARM_INFO)
+            if "arm" not in (arm or {}) and not RunFolder(self.path / run.folder).exists:
+                foreign.append(f"{run.folder}/{ARM_INFO}")
+        for name in foreign:
+            if (self.path / name).exists():
                 raise InputError(f"{self.path} has a {name} that no ablation wrote; choose another --out")
-        if (results := self.path / OUTPUTS[0]).exists() and (
-            found := read_json(results)["format_version"]
-        ) > FORMAT_VERSION:
-            raise InputError(f"{results} has format {found}, from a newer jaxattn; upgrade to go on with it")
+        _check_not_newer(self.path / STUDY, study.FORMAT_VERSION)
+        _check_not_newer(self.path / OUTPUTS[0], results.FORMAT_VERSION)
 
-    def changes(self, name: str) -> list[str]:
-        """What sets the run now stored under `name`, if there is one, apart from the one wanted there."""
-        if not RunFolder(self.path / name).exists:
+    def check_presets_unchanged(self, wanted: Study, runs: list[Run]) -> None:
+        """Refuses to train saved runs again only because the same command now resolves to something else."""
+        if (_json_or_none(self.path / STUDY) or {}).get("request") != wanted.request:
+            return
+        for run in runs:
+            changes = self.changes(run)
+            is_of_the_config = changes and not any(change.is_of_a_digest for change in changes)
+            if is_of_the_config and RunFolder(self.path / run.folder).has_saved:
+                raise InputError(
+                    f"a preset has changed since {self.path} began (in {run.folder}, {in_words(changes)}). To finish "
+                    f"it as it began, ablate {self.path / STUDY}; to train again with today's, delete that file"
+                )
+
+    def changes(self, run: Run) -> list[Change]:
+        """Lists what sets the run that is now stored in this one's place, if there is one, apart from it."""
+        if not RunFolder(self.path / run.folder).exists:
             return []
-        return _differences(_stored_identity(self.path / name), self._wanted[name])
+        stored = _stored_spec(self.path / run.folder)
+        return run.changes_from(stored) if stored else [_ANOTHER_KIND]
 
-    def places(self) -> dict[str, Path]:
-        """Where each wanted run that has been started now is: under its name, under another, or aside."""
-        spare = {path: _stored_identity(path) for path in self._stored()}
-        found = {
-            name: path
-            for name, wanted in self._wanted.items()
-            if not _differences(spare.get(path := self.path / name), wanted)
-        }
-        spare = {path: stored for path, stored in spare.items() if path not in found.values()}
-        for name, wanted in self._wanted.items():
-            if name not in found and (
-                same := next((path for path in spare if not _differences(spare[path], wanted)), None)
-            ):
-                found[name] = same
-                del spare[same]
-        return found
+    def check_unchanged(self, run: Run) -> None:
+        if self.changes(run):
+            raise RunError(f"another ablation has put its own run in {self.path / run.folder}; give each its own --out")
 
-    def arrange(self) -> None:
+    def places(self, runs: list[Run]) -> dict[str, Path]:
+        """Finds each of the runs that has been started: under its own name, under another, or aside."""
+        paths = self.run_folders() + sorted(file.parent for file in self.path.glob(f"{SUPERSEDED}/*/run.json"))
+        specs = {path: _stored_spec(path) for path in paths}
+        spare = {path: spec for path, spec in specs.items() if spec}
+        places = {}
+        for run in runs:
+            path = self.path / run.folder
+            if path in spare and not run.changes_from(spare[path]):
+                places[run.folder] = path
+                del spare[path]
+        for run in runs:
+            same = (path for path, spec in spare.items() if run.folder not in places and not run.changes_from(spec))
+            elsewhere = next(same, None)
+            if elsewhere:
+                places[run.folder] = elsewhere
+                del spare[elsewhere]
+        return places
+
+    def arrange(self, runs: list[Run]) -> None:
         """Moves aside each run that is in a wanted one's place, and brings back any that is wanted again."""
-        with self._lock("folder"), contextlib.ExitStack() as locks:
-            stale = {name: changes for name in self._wanted if (changes := self.changes(name))}
-            elsewhere = [path for name, path in self.places().items() if path != self.path / name]
+        with self.lock, contextlib.ExitStack() as locks:
+            changes = {run.folder: self.changes(run) for run in runs}
+            stale = [name for name in changes if changes[name]]
+            elsewhere = [path for name, path in self.places(runs).items() if path != self.path / name]
             for name in {*stale, *(path.name for path in elsewhere if path.parent == self.path)}:
                 if not locks.enter_context(self.claim(name)):
                     raise InputError(f"another ablation is training in {self.path / name}; choose another --out")
-            for name, changes in stale.items():
-                numbered = (self.path / _ASIDE / f"{name}.{number}" for number in itertools.count(1))
-                aside = next(path for path in numbered if not path.exists())
-                aside.parent.mkdir(exist_ok=True)
-                (self.path / name).rename(aside)
-                log.info("Moved %s to %s, since %s changed", self.path / name, aside, " and ".join(changes))
-            for name, path in self.places().items() if elsewhere else ():
+            for name in stale:
+                self._move_aside(name, f"{changed_keys(changes[name])} changed")
+            if not elsewhere:
+                return
+            for name, path in self.places(runs).items():
                 if not (self.path / name).exists():
                     path.rename(self.path / name)
                     log.info("Moved %s to %s, since it is the same run", path, self.path / name)
+
+    def _move_aside(self, name: str, reason: str) -> None:
+        numbered = (self.path / SUPERSEDED / f"{name}.{number}" for number in itertools.count(1))
+        aside = next(path for path in numbered if not path.exists())
+        aside.parent.mkdir(exist_ok=True)
+        (self.path / name).rename(aside)
+        log.info("Moved %s to %s, since %s", self.path / name, aside, reason)
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[bool]:
@@ -162,61 +144,87 @@ class AblationFolder:
         finally:
             lock.release()
 
-    def start(self, name: str, sources: dict[str, str]) -> None:
-        (self.path / name).mkdir(exist_ok=True)
-        write_json(self.path / name / _SOURCES, sources)
+    def describe(self, run: Run) -> None:
+        """Writes the arm into the run's folder, so that the run can be reported wherever it is copied."""
+        with self.lock:
+            (self.path / run.folder).mkdir(exist_ok=True)
+            write_json(self.path / run.folder / ARM_INFO, {"arm": run.arm.as_json()})
 
-    def describe(self, name: str, protocol: int, info: dict[str, Any]) -> None:
-        if (self.path / name / _SOURCES).exists():
-            with self._lock("folder"):
-                write_json(self.path / name / ARM_INFO, {"protocol": protocol, "arm": info})
+    def record_divergence(self, run: Run, error: str) -> None:
+        """Marks the run as finished, since it would only diverge again."""
+        write_json(self.path / run.folder / DIVERGED, {"error": error})
 
-    def record_divergence(self, name: str, error: str) -> None:
-        """It would only happen again, so the run counts as finished."""
-        write_json(self.path / name / DIVERGED, {"error": error})
+    def write_study(self, wanted: Study) -> None:
+        self.write({STUDY: json.dumps(wanted.as_json(), indent=2) + "\n"})
 
-    def outcome(self, name: str, config: RunConfig, corpus: Corpus) -> dict[str, Any] | None:
-        if name not in self._outcomes and (found := outcome_in(self.path / name, config, corpus)):
-            self.check_unchanged(name)
-            self._outcomes[name] = found
-        return self._outcomes.get(name)
-
-    def check_unchanged(self, name: str) -> None:
-        if self.changes(name):
-            raise RunError(f"another ablation has put its own run in {self.path / name}; give each its own --out")
-
-    def write(self, texts: Iterable[str]) -> None:
-        """One text for each of `OUTPUTS`."""
+    def write(self, texts: Mapping[str, str]) -> None:
+        """Writes derived files by name. One that has been edited since it was last written is kept in `superseded/`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock("folder"):
-            self._check_is_ours()
-            for name, text in zip(OUTPUTS, texts, strict=True):
-                atomic_write(self.path / name, text)
-
-    def _stored(self) -> list[Path]:
-        return [file.parent for where in ("*", f"{_ASIDE}/*") for file in sorted(self.path.glob(f"{where}/{_SOURCES}"))]
+        with self.lock:
+            written = _json_or_none(self.path / _WRITTEN) or {}
+            for name, text in texts.items():
+                path = self.path / name
+                digest = hashlib.sha256(text.encode()).hexdigest()
+                if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() not in (written.get(name), digest):
+                    self._move_aside(name, "it is not as this version last wrote it")
+                atomic_write(path, text)
+                written[name] = digest
+            write_json(self.path / _WRITTEN, written)
 
     def _lock(self, name: str) -> FileLock:
-        return FileLock(self.path / ".locks" / name)
+        return FileLock(self.path / _LOCKS / name)
 
 
-def outcome_in(path: Path, config: RunConfig | None = None, corpus: Corpus | None = None) -> dict[str, Any] | None:
-    """A finished run's result, or its `error` if it diverged. With a config, only if it was scored as that asks."""
-    run = RunFolder(path)
-    if run.exists and (result := run.result()):
-        if config and corpus and why_unfinished(run, config, corpus):
-            return None
-        return {"validation_loss": metrics_until(path, result["steps"])[-1]["validation_loss"]} | result
-    return read_json(path / DIVERGED) if (path / DIVERGED).exists() else None
-
-
-def _stored_identity(path: Path) -> Identity | None:
-    """None for a run that no ablation made, or whose config can't be read here, say for want of its plugin."""
-    run = RunFolder(path)
-    if not run.exists or not (path / _SOURCES).exists():
-        return None
-    data = run.record()["data"]
+def read_study(path: Path) -> Study:
+    _check_not_newer(path, study.FORMAT_VERSION)
+    stored = read_json(path)
     try:
-        return _facts(run.config(), data, stored_sources(read_json(path / _SOURCES)))
-    except InputError:
+        return Study.from_json(stored)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def outcome_in(path: Path) -> dict[str, Any] | None:
+    """Returns a finished run's result, or its `error` if it diverged."""
+    folder = RunFolder(path)
+    result = folder.result() if folder.exists else None
+    if result is None:
+        return read_json(path / DIVERGED) if (path / DIVERGED).exists() else None
+    if "validation_loss" not in result:
+        result = {"validation_loss": metrics_until(path, result["steps"])[-1]["validation_loss"]} | result
+    return result
+
+
+def outcome_as_asked(path: Path, run: Run) -> dict[str, Any] | None:
+    """Returns the same, unless the stored run was scored otherwise than `run` asks."""
+    outcome = outcome_in(path)
+    if outcome and "error" not in outcome and RunFolder(path).changes(run.spec, Role.SCORING | Role.PROBES):
         return None
+    return outcome
+
+
+def changed_keys(changes: list[Change]) -> str:
+    return " and ".join(change.key for change in changes)
+
+
+def _stored_spec(path: Path) -> RunSpec | None:
+    """Returns None for a run that no ablation made, or whose config can't be read here, say for want of its plugin."""
+    folder = RunFolder(path)
+    if not folder.is_of_a_comparison:
+        return None
+    folder.record()  # a damaged or newer record is an error, and no reason to train again
+    return folder.spec() if folder.config_if_readable() else None
+
+
+def _json_or_none(path: Path) -> dict[str, Any] | None:
+    try:
+        stored = read_json(path)
+    except (InputError, OSError):
+        return None
+    return stored if isinstance(stored, dict) else None
+
+
+def _check_not_newer(path: Path, known: int) -> None:
+    version = (_json_or_none(path) or {}).get("format_version")
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{path} has format {version}, from a newer jaxattn; upgrade to go on with it")

@@ -1,46 +1,36 @@
-"""`report`: compares the runs that some folders hold. It reads no corpus and no checkpoint."""
+"""`report`: finds the arms that some folders hold, and which of them can be ranked together.
+
+It reads no corpus and no checkpoint. `ablate` ends with it too, so there is no other way to a table.
+"""
 
 import dataclasses
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxattn.ablation.arm_info import ArmInfo
-from jaxattn.ablation.folder import ARM_INFO, AblationFolder, outcome_in
-from jaxattn.ablation.outputs import write_outputs
-from jaxattn.ablation.results import Attempt, Results
-from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder, is_free_to_change
-from jaxattn.config.run import RunConfig
-from jaxattn.config.stages import without_stage
+from jaxattn.ablation.folder import StudyFolder, outcome_as_asked, outcome_in
+from jaxattn.ablation.ranking import StoredArm, StoredRun, rank_arms
+from jaxattn.ablation.study import STUDY, ArmInfo, Study
+from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.migrate import ARM_INFO
+from jaxattn.config.roles import Role
+from jaxattn.config.spec import Change
 from jaxattn.errors import InputError, RunError, missing_path
-from jaxattn.model.cost import block_parameters
-from jaxattn.model.decoder import Model
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json
 from jaxattn.runtime.units import listed
-from jaxattn.training.metrics import read_metrics
 
-log = logging.getLogger(__name__)
+type Folder = str | os.PathLike[str]
 
-_MOST_GAP = 0.02  # between the parameters in two arms' blocks
-_OF_A_RUN = ("train.seed", "train.learning_rate", "train.evaluations")
-_NOT_OF_THE_SCORE = ("train.needle", "train.first_token", "train.probes")
-
-
-class _Found(NamedTuple):
-    path: Path
-    info: ArmInfo
-    config: RunConfig
-    terms: dict[str, Any]  # all that must be equal for two runs to be ranked together
-    model: dict[str, Any]  # all that must be equal for them to be one arm
-    outcome: dict[str, Any] | None
-    progress: str
+# Arms are ranked together if they agree in these, and are one arm if they agree in the model's too.
+_TERMS = Role.SETUP | Role.LEARNING | Role.DATA | Role.SCORING
+_MODEL = Role.SHAPE | Role.ROPE | Role.CODE
+_VARIED_WITHIN_AN_ARM = ("train.seed", "train.learning_rate")
 
 
 @terminal.logs_shown()
-def report(folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> Results:
+def report(folders: Folder | Sequence[Folder], out: Folder) -> dict[str, Any]:
     """Builds the results, the report, and the figures and tables as files, from folders alone.
 
     Runs with the same data, budget, stages, recipe and scoring are ranked together, and any others apart from them.
@@ -52,140 +42,185 @@ def report(folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], o
     Returns:
         What `results.json` holds. Its `warnings` say what could not be compared.
     """
-    warnings: list[str] = []
-    found = list(_runs([folders] if isinstance(folders, str | os.PathLike) else folders, warnings))
-    if not found:
+    names = [folders] if isinstance(folders, str | os.PathLike) else folders
+    target = StudyFolder(Path(out).expanduser())
+    target.check_can_write([])
+    return write_report([Path(name).expanduser() for name in names], target, with_figures=True)
+
+
+def write_report(
+    folders: Sequence[Path], out: StudyFolder, with_figures: bool = False, warnings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Ranks the folders' runs, writes the derived files, and returns what `results.json` holds."""
+    from jaxattn.ablation.outputs import write_outputs  # its plots take a second to import
+
+    warnings = list(warnings)
+    arms = [arm for folder in dict.fromkeys(folders) for arm in _arms_in(folder, warnings)]
+    if not arms:
         raise InputError(warnings[0] if warnings else "name at least one folder")
-    groups = _grouped(found, lambda run: run.terms)
-    texts, recalls = ([group for group in groups if group[0].info.is_recall == kind] for kind in (False, True))
-    ordered = []
-    for number, group in enumerate(texts, 1):
-        if differing := number > 1 and not group[0].info.setting and _differing(texts[0][0], group[0]):
-            names = listed(list(dict.fromkeys(run.info.name for run in group)))
-            warnings.append(f"{names} can't be ranked with {texts[0][0].info.name}: {differing}.")
-        # A recall run belongs to the text run of its arm that lies beside it.
-        own = {(run.path.parent, run.info.name, repr(run.info.setting)) for run in group}
-        beside = [
-            [run for run in each if (run.path.parent, run.info.name, repr(run.info.setting)) in own] for each in recalls
-        ]
-        ordered += [group, *filter(None, [max(beside, key=len, default=None)])]
-    if not ordered:
-        raise InputError("the folders hold only recall runs, and none on text")
-
-    infos, attempts = [], list[Attempt]()
-    for group in ordered:
-        arms = _arms(group)
-        infos.append([info for info, _ in arms])
-        attempts += [
-            Attempt(info, run.path, run.config.train.seed, run.config.train.learning_rate, run.outcome)
-            for info, runs in arms
-            for run in runs
-            if run.outcome
-        ]
-    infos[0][0].warnings.extend(warnings)
-    return write_outputs(infos, attempts, AblationFolder(Path(out).expanduser(), {}), as_files=True)
+    comparisons = [_joined(group) for group in _comparisons(arms, warnings)]
+    infos = [[arm.info for arm in comparison] for comparison in comparisons]
+    return write_outputs(rank_arms(comparisons, warnings), infos, out, with_figures)
 
 
-def _runs(folders: Sequence[str | os.PathLike[str]], warnings: list[str]) -> Iterator[_Found]:
-    for folder in dict.fromkeys(Path(each).expanduser() for each in folders):
-        if not folder.exists():
-            raise missing_path("folder", folder)
-        files = [folder / "run.json"] if (folder / "run.json").exists() else sorted(folder.glob("*/run.json"))
-        if not files:
-            warnings.append(f"{folder} holds no run.")
-        for file in files:
-            try:
-                yield _read(file.parent)
-            except (InputError, RunError) as error:
-                warnings.append(f"{file.parent.name} is left out: {error}")
-
-
-def _read(path: Path) -> _Found:
-    folder = RunFolder(path)
-    record, config = folder.record(), folder.config()
-    if not record["plan"]["steps"]:
-        raise InputError("it has not been trained")
-    outcome, flat = outcome_in(path), config.flat()
-    info = (
-        ArmInfo.from_json(read_json(path / ARM_INFO)["arm"])
-        if (path / ARM_INFO).exists()
-        else _own_info(path, config, outcome)
-    )
-    terms = {f"the {split} data": digest for split, digest in record["data"].items()} | {
-        "the scoring": record.get("scoring", "")
-    }
-    terms |= {f"train.{key}": flat[f"train.{key}"] for key in OF_SCORING if f"train.{key}" not in _NOT_OF_THE_SCORE}
-    model, fixed = (
-        dict[str, Any](),
-        {key: flat[key] for key in flat if not is_free_to_change(key) and key not in _OF_A_RUN},
-    )
-    for key, value in fixed.items():
-        (terms if without_stage(key).startswith(("train.", "stages.")) else model)[key] = value
-    terms |= {"the grid's point": repr(info.setting), "the kind of run": info.is_recall}
-    model |= {"the learning rates": info.learning_rates, "its name": info.name if (path / ARM_INFO).exists() else None}
-    done = 0 if outcome else len(read_metrics(path))
-    return _Found(path, info, config, terms, model, outcome, f"it is at step {done:,} of {record['plan']['steps']:,}")
-
-
-def _own_info(path: Path, config: RunConfig, outcome: dict[str, Any] | None) -> ArmInfo:
-    """For a run that `train` made. Its paths are absolute, so only their ends are shown."""
-    metric = next((key for key in ("accuracy", "bits_per_byte", "loss") if key in (outcome or {})), None)
-    metric = metric or ("accuracy" if config.data.task else "bits_per_byte")
-    typed, train = RunFolder(path).record().get("typed_paths", {}), config.train
-    shown = config.with_paths(lambda source: typed.get(source, Path(source).name))
-    return ArmInfo(path.resolve().name, shown, metric, [train.seed], [train.learning_rate])
-
-
-def _grouped(runs: list[_Found], key: Any) -> list[list[_Found]]:
-    """The largest group first."""
-    groups: dict[str, list[_Found]] = {}
+def _arms_in(path: Path, warnings: list[str]) -> list[StoredArm]:
+    """Returns the arms of a folder's study. Without one, each of its runs is an arm, until they are joined."""
+    if not path.exists():
+        raise missing_path("folder", path)
+    is_a_run = RunFolder(path).exists
+    if not is_a_run and (path / STUDY).exists():
+        try:
+            study = StudyFolder(path).study()
+        except InputError as error:
+            warnings.append(f"{error}; its runs are read without it.")
+        else:
+            assert study
+            return _arms_of_a_study(StudyFolder(path), study, warnings)
+    runs = [path] if is_a_run else sorted(file.parent for file in path.glob("*/run.json"))
+    if not runs:
+        warnings.append(f"{path} holds no run.")
+    arms = []
     for run in runs:
-        groups.setdefault(repr(sorted(key(run).items())), []).append(run)
-    return sorted(groups.values(), key=len, reverse=True)
-
-
-def _differing(one: _Found, other: _Found) -> str:
-    keys = [key for key in one.terms | other.terms if one.terms.get(key) != other.terms.get(key)]
-    return "; ".join(
-        f"{key} differs" if key.startswith("the ") else f"{key} is {other.terms.get(key)}, not {one.terms.get(key)}"
-        for key in keys
-    )
-
-
-def _arms(group: list[_Found]) -> list[tuple[ArmInfo, list[_Found]]]:
-    """Each arm's info and its runs, of which no two are the same."""
-    by_arm = [_distinct(runs) for runs in _grouped(group, lambda run: run.model)]
-    wanted = [{seed for run in runs for seed in run.info.seeds} for runs in by_arm]
-    finished = [
-        {run.config.train.seed for run in runs if run.outcome} & seeds
-        for runs, seeds in zip(by_arm, wanted, strict=True)
-    ]
-    # Arms are ranked on the same seeds: those that all have finished, or if there are none, those of the first.
-    started = [seeds for seeds in finished if seeds] or wanted
-    seeds = sorted(set.intersection(*started) or started[0])
-    counts = [block_parameters(Model.abstract(runs[0].config)) for runs in by_arm]
-    usual, arms, names = sorted(counts)[len(counts) // 2], [], [runs[0].info.name for runs in by_arm]
-    for number, (runs, count, own_seeds) in enumerate(zip(by_arm, counts, wanted, strict=True)):
-        info, unfair = runs[0].info, None
-        if abs(count / usual - 1) > _MOST_GAP and not info.is_recall:
-            unfair = f"its blocks have {count / usual - 1:+.1%} parameters over the others'"
-        elif finished[number] and not finished[number] >= set(seeds):
-            unfair = f"it has the seeds {sorted(finished[number])}, and the others have {seeds}"
-        name = f"{info.name} #{names[: number + 1].count(info.name)}" if names.count(info.name) > 1 else info.name
-        progress = next((run.progress for run in runs if not run.outcome), None)
-        notes = [f"Only the seeds that every arm has finished count: {seeds}."] * bool(
-            own_seeds - set(seeds) and finished[number]
-        )
-        info = dataclasses.replace(
-            info, name=name, seeds=seeds, unfair=unfair, progress=progress, notes=info.notes + notes
-        )
-        arms.append(
-            (info, [run for run in runs if run.config.train.seed in seeds or run.config.train.seed not in own_seeds])
-        )
+        try:
+            arms.append(_arm_of_a_run(run))
+        except (InputError, RunError) as error:
+            warnings.append(f"{run.name} is left out: {error}")
     return arms
 
 
-def _distinct(runs: list[_Found]) -> list[_Found]:
-    """A run that is in two folders counts once, and finished if it is in either."""
-    ordered = sorted(runs, key=lambda run: bool(run.outcome))
-    return list({(run.config.train.seed, run.config.train.learning_rate): run for run in ordered}.values())
+def _arms_of_a_study(folder: StudyFolder, study: Study, warnings: list[str]) -> list[StoredArm]:
+    arms = []
+    others = {path.name for path in folder.run_folders()}
+    for info in study.arms:
+        runs = {}
+        for run in info.possible_runs:
+            path = folder.path / run.folder
+            try:
+                if (path / ARM_INFO).exists() and not folder.changes(run):
+                    runs[run.learning_rate, run.seed] = StoredRun(path, outcome_as_asked(path, run))
+                    others.discard(run.folder)
+            except (InputError, RunError) as error:
+                warnings.append(f"{run.folder} is left out: {error}")
+                others.discard(run.folder)
+        arms.append(StoredArm(info, info.spec, runs, folder.path))
+    if others:
+        note = f"Not of this study, and so left out: {listed(sorted(others))}. Give report their folders to add them."
+        first = arms[0]
+        arms[0] = dataclasses.replace(first, info=dataclasses.replace(first.info, notes=[*first.info.notes, note]))
+    return arms
+
+
+def _arm_of_a_run(path: Path) -> StoredArm:
+    folder = RunFolder(path)
+    spec = folder.spec()
+    record = folder.record()
+    if not record.plan["steps"]:
+        raise InputError("it has not been trained")
+    outcome = outcome_in(path)
+    train = spec.config.train
+    runs = {(train.learning_rate, train.seed): StoredRun(path, outcome)}
+    if (path / ARM_INFO).exists():
+        return StoredArm(ArmInfo.from_json(read_json(path / ARM_INFO)["arm"]), spec, runs, path.parent)
+
+    metric = "accuracy" if spec.config.data.task else "bits_per_byte"
+    if outcome and "loss" in outcome and metric not in outcome:  # its tokenizer loses text
+        metric = "loss"
+    # The stored paths are absolute, so only their ends are shown.
+    config = spec.config.with_paths(lambda source: record.typed_paths.get(source, Path(source).name))
+    info = ArmInfo(
+        name=path.resolve().name, config=config, metric=metric, seeds=[train.seed], learning_rates=[train.learning_rate]
+    )
+    return StoredArm(info, spec, runs, path.parent, is_named_after_its_folder=True)
+
+
+def _comparisons(arms: list[StoredArm], warnings: list[str]) -> list[list[StoredArm]]:
+    """Groups the arms that can be ranked together. Each group on text is followed by its test of recall, if any."""
+    groups = _grouped(arms, _have_the_same_terms)
+    on_text = [group for group in groups if not group[0].info.is_recall]
+    on_recall = [group for group in groups if group[0].info.is_recall]
+    if not on_text:
+        raise InputError("the folders hold only recall runs, and none on text")
+    comparisons = []
+    for group in on_text:
+        if group is not on_text[0] and not group[0].info.setting:
+            warnings.append(_why_apart(group, on_text[0]))
+        comparisons.append(group)
+        # A recall arm belongs to the text arm of its name that lies beside it.
+        places = [(arm.origin, arm.info.name, arm.info.setting) for arm in group]
+        beside = [
+            [arm for arm in other if (arm.origin, arm.info.name, arm.info.setting) in places] for other in on_recall
+        ]
+        recall = max(beside, key=len, default=[])
+        if recall:
+            comparisons.append(recall)
+    return comparisons
+
+
+def _grouped(arms: list[StoredArm], are_alike: Callable[[StoredArm, StoredArm], bool]) -> list[list[StoredArm]]:
+    groups: list[list[StoredArm]] = []
+    for arm in arms:
+        group = next((group for group in groups if are_alike(group[0], arm)), None)
+        if group is None:
+            groups.append([arm])
+        else:
+            group.append(arm)
+    return groups
+
+
+def _other_terms(one: StoredArm, other: StoredArm) -> list[Change]:
+    return [change for change in one.spec.diff(other.spec, _TERMS) if change.key not in _VARIED_WITHIN_AN_ARM]
+
+
+def _have_the_same_terms(one: StoredArm, other: StoredArm) -> bool:
+    if (one.info.setting, one.info.is_recall) != (other.info.setting, other.info.is_recall):
+        return False
+    return not _other_terms(one, other)
+
+
+def _why_apart(group: list[StoredArm], first: list[StoredArm]) -> str:
+    def names(arms: list[StoredArm]) -> list[str]:
+        started = [arm for arm in arms if arm.runs] or arms
+        return list(dict.fromkeys(arm.info.name for arm in started))
+
+    reasons = [
+        str(change) if change.is_of_a_digest else f"{change.key} is {change.new}, not {change.old}"
+        for change in _other_terms(first[0], group[0])
+    ]
+    why = "; ".join(reasons) or "the grid's point differs"
+    return f"{listed(names(group))} can't be ranked with {names(first)[0]}: {why}."
+
+
+def _are_one_arm(one: StoredArm, other: StoredArm) -> bool:
+    def how_it_is_tuned(arm: StoredArm) -> tuple:
+        sweep_seeds = [run.seed for run in arm.info.sweep]
+        return None if arm.is_named_after_its_folder else arm.info.name, arm.info.learning_rates, sweep_seeds
+
+    return how_it_is_tuned(one) == how_it_is_tuned(other) and not one.spec.diff(other.spec, _MODEL)
+
+
+def _joined(group: list[StoredArm]) -> list[StoredArm]:
+    """Joins the parts of each arm, which may lie in several folders. Two arms of one name are numbered."""
+    arms = [_as_one(parts) for parts in _grouped(group, _are_one_arm)]
+    names = [arm.info.name for arm in arms]
+    for index, arm in enumerate(arms):
+        if names.count(arm.info.name) > 1:
+            number = names[: index + 1].count(arm.info.name)
+            info = dataclasses.replace(arm.info, name=f"{arm.info.name} #{number}")
+            arms[index] = dataclasses.replace(arm, info=info)
+    return arms
+
+
+def _as_one(parts: list[StoredArm]) -> StoredArm:
+    """Returns one arm with all the runs. One that is in two folders counts once, and finished if it is in either."""
+    runs: dict[tuple[float, int], StoredRun] = {}
+    for part in parts:
+        for key, run in part.runs.items():
+            if key not in runs or runs[key].outcome is None:
+                runs[key] = run
+    info = dataclasses.replace(
+        parts[0].info,
+        seeds=sorted({seed for part in parts for seed in part.info.seeds}),
+        failure=next((part.info.failure for part in parts if part.info.failure), None),
+        notes=list(dict.fromkeys(note for part in parts for note in part.info.notes)),
+    )
+    return dataclasses.replace(parts[0], info=info, runs=runs)

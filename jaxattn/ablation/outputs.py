@@ -2,12 +2,13 @@
 
 import json
 import re
+from typing import Any
 
 from jaxattn.ablation import summary
-from jaxattn.ablation.arm_info import ArmInfo
-from jaxattn.ablation.folder import FIGURES, AblationFolder
+from jaxattn.ablation.folder import StudyFolder
 from jaxattn.ablation.report import render_report
-from jaxattn.ablation.results import Attempt, Results, as_csv, gather
+from jaxattn.ablation.results import Results
+from jaxattn.ablation.study import FIGURES, OUTPUTS, ArmInfo
 from jaxattn.evaluation import plots
 from jaxattn.runtime.files import atomic_write
 
@@ -16,17 +17,18 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {s
 
 
 def write_outputs(
-    infos: list[list[ArmInfo]], attempts: list[Attempt], folder: AblationFolder, as_files: bool = False
-) -> Results:
-    results = gather(infos, attempts)
+    results: Results, infos: list[list[ArmInfo]], folder: StudyFolder, with_figures: bool
+) -> dict[str, Any]:
+    """Returns what `results.json` now holds."""
     page, figures = render_report(results, infos)
-    folder.write([text := json.dumps(results, indent=2) + "\n", as_csv(results), page])
-    if as_files:
+    text = results.as_json()
+    folder.write(dict(zip(OUTPUTS, (text, results.as_csv(), page), strict=True)))
+    if with_figures:
         plots.save(figures, folder.path / FIGURES)
-        tables = [(summary.title(each), summary.ranking(each)) for each in summary.shown(results) if each["ranking"]]
-        for name, form in (("table.md", as_markdown), ("table.tex", as_latex)):
-            atomic_write(folder.path / FIGURES / name, "\n".join(form(*each) for each in tables))
-    return json.loads(text)  # with no tuples or NumPy numbers
+        tables = [(summary.title(each), summary.ranking(each)) for each in results.shown if each.ranking]
+        for name, render in (("table.md", as_markdown), ("table.tex", as_latex)):
+            atomic_write(folder.path / FIGURES / name, "\n".join(render(*table) for table in tables))
+    return json.loads(text)
 
 
 def as_markdown(title: str, table: summary.Table) -> str:
@@ -38,7 +40,7 @@ def as_markdown(title: str, table: summary.Table) -> str:
 
 
 def as_latex(title: str, table: summary.Table) -> str:
-    """It needs the package booktabs."""
+    """Returns a table that needs the package booktabs."""
 
     def text(cell: str) -> str:
         return " ".join(cell.split()).translate(str.maketrans(_LATEX))

@@ -13,6 +13,7 @@ from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config import presets
 from jaxattn.config.data import DataConfig
 from jaxattn.config.run import RunConfig
+from jaxattn.config.spec import RunSpec
 from jaxattn.data.corpus import Corpus, load_corpus
 from jaxattn.data.decoding import UntilStop
 from jaxattn.data.tokenizer import Tokenizer
@@ -23,8 +24,23 @@ from jaxattn.runtime import terminal
 from jaxattn.runtime.compilation_cache import kept_on_disk
 
 # A published model comes with no recipe. This one ends at a small learning rate, with one sequence at a time.
-_RECIPE = {"length": 2048, "batch": 8, "micro_batches": 8, "remat": True, "eval_tokens": 1 << 16}
-_RECIPE |= {"steps": 1, "learning_rate": 1e-4}  # type: ignore[dict-item]
+_RECIPE = {
+    "length": 2048,
+    "batch": 8,
+    "micro_batches": 8,
+    "remat": True,
+    "eval_tokens": 1 << 16,
+    "steps": 1,
+    "learning_rate": 1e-4,
+}
+
+
+class DataUnusable(InputError):
+    """A run's own text is gone, or has changed."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}; if it has moved, give its new place as data.source=NEW, or pass --data")
+        self.problem = problem
 
 
 class Source(NamedTuple):
@@ -34,28 +50,30 @@ class Source(NamedTuple):
     config: RunConfig
     tokenizer: Callable[[], Tokenizer]
     load_model: Callable[[type["LoadedModel"], str | None], tuple["LoadedModel", int | None]]
+    weights_digest: Callable[[], str]
     text_files: Callable[[], list[Path]]  # what a copy of the model needs to get this tokenizer back
     max_length: int | None  # the longest context that it was made for
     # If it is known how the model was trained:
-    test_digest: str | None = None
+    spec: RunSpec | None = None
     training_length: int | None = None
     data_places: Sequence[DataConfig] = ()
     step: int | None = None  # of the checkpoint, once that has been read
 
     def own_corpus(self, changes: Mapping[str, Any]) -> tuple[DataConfig, Corpus]:
-        """The data that it was trained and tested on, read with those keys changed."""
-        problem = InputError(f"{self.name} has no text of its own; name some with --data")
+        """Returns the data that it was trained and tested on, read with those keys changed."""
+        if self.spec is None or self.spec.digests.data is None:
+            raise InputError(f"{self.name} has no text of its own; name some with --data")
         for place in reversed(self.data_places):
             config = DataConfig.parse(presets.merge(place.model_dump(), dict(changes)), "data.")
             try:
-                if (corpus := load_corpus(config, self.tokenizer())).test.digest == self.test_digest:
-                    return config, corpus
-                cause = "it has changed, so its test text may have been trained on"
+                corpus = load_corpus(config, self.tokenizer())
             except InputError as error:
                 cause = str(error)
-            remedy = "if it has moved, give its new place as data.source=NEW, or pass --data"
-            problem = InputError(f"the data of {self.name} can't be used: {cause}; {remedy}")
-        raise problem
+                continue
+            if corpus.test.digest == self.spec.digests.data["test"]:
+                return config, corpus
+            cause = "it has changed, so its test text may have been trained on"
+        raise DataUnusable(f"the data of {self.name} can't be used: {cause}")
 
     def load(self, dtype: str | None = None) -> "LoadedModel":
         if dtype not in (None, "float32", "bfloat16"):
@@ -74,35 +92,48 @@ _SOURCES = weakref.WeakKeyDictionary[Model, Source]()
 def find_source(name: str | os.PathLike[str], step: int | None = None, revision: str | None = None) -> Source:
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a model must be a run folder or a Hugging Face name, not a {type(name).__name__}")
-    found = None if (Path(name).expanduser() / "run.json").exists() else Pretrained.find(name, revision)
-    if revision is not None and not (found and found.revision):
+    published = None if (Path(name).expanduser() / "run.json").exists() else Pretrained.find(name, revision)
+    if revision is not None and not (published and published.revision):
         raise InputError(f"{name} is not a name on the Hugging Face Hub, so it has no revisions")
-    if found:
-        if step is not None:
-            raise InputError(f"{name} is a published model, which has no steps to choose from")
-        config = RunConfig.parse(found.stored_config.model_dump() | {"size": "cpu", "data": {}, "train": _RECIPE})
-        return Source(
-            str(found.source),
-            config,
-            cache(found.tokenizer),
-            found.load_model,
-            found.text_files,
-            found.description.max_length,
-        )
-    run = RunFolder.open(name)
+    if published is None:
+        return _source_of_a_run(RunFolder.open(name), step)
+    if step is not None:
+        raise InputError(f"{name} is a published model, which has no steps to choose from")
+    return Source(
+        name=str(published.source),
+        config=RunConfig.parse(published.stored_config.model_dump() | {"size": "cpu", "data": {}, "train": _RECIPE}),
+        tokenizer=cache(published.tokenizer),
+        load_model=published.load_model,
+        weights_digest=published.weights_digest,
+        text_files=published.text_files,
+        max_length=published.description.max_length,
+    )
+
+
+def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
     config = run.config_at(step).on_any_device()  # the run's own backend may need a device that isn't here
-    known = run.record()["data"]["test"], config.train.length, run.data_places()
 
     def load_model(kind: type[LoadedModel], dtype: str | None) -> tuple[LoadedModel, int]:
-        model, found = run.load_model(kind, step)
+        model, loaded_step = run.load_model(kind, step)
         if dtype:
             narrow = {name: in_dtype(name, weight, dtype) for name, weight in model.weights().items()}
             model = cast(LoadedModel, kind.abstract(config.with_dtype(dtype))).with_weights(narrow)
-        return model, found
+        return model, loaded_step
 
-    published = Pretrained(files[0].parent).description.max_length if (files := run.text_files()) else None
-    max_length = max(config.train.length, published or 0)
-    return Source(str(run.path), config, cache(run.tokenizer), load_model, run.text_files, max_length, *known)
+    text_files = run.text_files()
+    published_length = Pretrained(text_files[0].parent).description.max_length if text_files else None
+    return Source(
+        name=str(run.path),
+        config=config,
+        tokenizer=cache(run.tokenizer),
+        load_model=load_model,
+        weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
+        text_files=run.text_files,
+        max_length=max(config.train.length, published_length or 0),
+        spec=run.spec(),
+        training_length=config.train.length,
+        data_places=run.data_places(),
+    )
 
 
 @terminal.logs_shown()
@@ -140,16 +171,16 @@ class LoadedModel(Model):
 
     @property
     def config(self) -> RunConfig:
-        """The run's whole config. A published model has jaxattn's defaults for `data` and `train`."""
+        """Returns the run's whole config. A published model has jaxattn's defaults for `data` and `train`."""
         return self.source.config
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """It has `encode(text)` and `decode(ids)`."""
+        """Returns the tokenizer, which has `encode(text)` and `decode(ids)`."""
         return self.source.tokenizer()
 
     def with_weights(self, weights: Weights) -> Self:
-        """A copy with other weights, and the same tokenizer and config."""
+        """Returns a copy with other weights, and the same tokenizer and config."""
         copy = super().with_weights(weights)
         if self in _SOURCES:
             _SOURCES[copy] = _SOURCES[self]

@@ -45,24 +45,34 @@ def ablate(
     The same command again resumes, and several at once share the runs.
     """
     from jaxattn.ablation import summary
+    from jaxattn.ablation.results import Results
+    from jaxattn.ablation.study import STUDY
     from jaxattn.runtime.hosts import is_first
 
     config, changes = config_or_default(config, overrides)
-    out = (out or Path("runs", Path(config).stem)).expanduser()
+    if out is None:
+        out = Path(config).parent if Path(config).name == STUDY else Path("runs", Path(config).stem)
+    out = out.expanduser()
     options: dict[str, Any] = {"only": only, "dry_run": dry_run, "chip": chip, "chips": chips, "tune": not no_tune}
     results = jaxattn.ablate(config, out, changes, coordinator=coordinator, hosts=hosts, host=host, **options)
-    if is_first():
-        show_json(results) if as_json else _show_plan(results) if dry_run else show_results(results, out)
-    if dry_run and (refused := [run for run in results["runs"] if run["state"].startswith("refused")]):
-        raise RunError(f"{refused[0]['arm']} would be {refused[0]['state']}")
-    if not dry_run and summary.failures(results):
+    if is_first() and as_json:
+        show_json(results)
+    elif is_first() and dry_run:
+        _show_plan(results)
+    elif is_first():
+        show_results(results, out)
+    if dry_run:
+        for run in results["runs"]:
+            if run["refusal"]:
+                raise RunError(f"{run['arm']} would be refused: {run['refusal']}")
+    elif summary.failures(Results.model_validate(results)):
         raise typer.Exit(1)
 
 
 def _show_plan(results: dict[str, Any]) -> None:
-    from jaxattn.ablation import summary
+    from jaxattn.ablation.preview import runs_table
 
     show_stages(results["runs"], results["machine"])
-    table, total = summary.plan(results["runs"])
+    table, total = runs_table(results["runs"])
     terminal.show_table(*table)
     print(f"\n{total}", *(f"{arm['name']} is left out: {arm['reason']}" for arm in results["unranked"]), sep="\n")

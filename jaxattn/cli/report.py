@@ -19,13 +19,15 @@ def report(
     show_results(jaxattn.report(folders, out), out)
 
 
-def show_results(results: dict[str, Any], out: Path) -> None:
+def show_results(returned: dict[str, Any], out: Path) -> None:
     from jaxattn.ablation import summary
+    from jaxattn.ablation.results import Results
     from jaxattn.ablation.verdict import verdict
 
-    for comparison in summary.shown(results):
+    results = Results.model_validate(returned)
+    for comparison in results.shown:
         print(summary.title(comparison), end="\n\n")
-        if comparison["ranking"]:
+        if comparison.ranking:
             terminal.show_table(*summary.ranking(comparison))
             print()
         print(verdict(comparison), end="\n\n")
@@ -33,8 +35,8 @@ def show_results(results: dict[str, Any], out: Path) -> None:
 
 
 def show_stages(runs: list[dict[str, Any]], machine: str) -> None:
-    from jaxattn.ablation import summary
+    from jaxattn.ablation.preview import stages_table
 
-    table, note = summary.stages(runs, machine)
+    table, note = stages_table(runs, machine)
     terminal.show_table(*table)
     print(f"\n{note}\n")

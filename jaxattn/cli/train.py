@@ -54,6 +54,7 @@ def train(
     if is_first():
         if dry_run and not as_json:
             show_stages([result | {"arm": Path(config).stem}], result["machine"])
-        show_json(result) if as_json else show_numbers(result)
+        show = show_json if as_json else show_numbers
+        show(result)
     if result.get("refusal"):
         raise RunError(f"it would be refused: {result['refusal']}")

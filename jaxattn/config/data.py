@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from jaxattn.errors import InvalidKey
 from jaxattn.runtime.schema import Section
 from jaxattn.tasks import TASKS, Task
 
@@ -137,12 +138,12 @@ class DataConfig(Section):
         if self.mix is None:
             return self
         if self.source != STANDARD_LIBRARY:
-            raise ValueError("data.source and data.mix both name the text; leave one out, or set data.mix=none")
+            raise InvalidKey("data.source and data.mix both name the text; leave one out, or set data.mix=none")
         if not any(entry.weight for entry in self.mix.values()):
-            raise ValueError("data.mix needs a source with a weight above 0")
+            raise InvalidKey("data.mix needs a source with a weight above 0")
         for name, entry in self.mix.items():
             if entry.source in TASKS:
-                raise ValueError(f"data.mix.{name} is a synthetic task, which can't be mixed with other sources")
+                raise InvalidKey(f"data.mix.{name} is a synthetic task, which can't be mixed with other sources")
         return self
 
     @property

@@ -1,12 +1,13 @@
 """The part of a config that describes the model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer, model_validator
 
 from jaxattn.config.mixers import MixerSettings, read_mixer, span_of
+from jaxattn.config.roles import Role, keys_with
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.attention import QKNorm, check_kv_heads
 from jaxattn.layers.recurrent_mixer import DecayInit
@@ -29,9 +30,9 @@ class ModelSettings(Section):
     top_k: PositiveInt
     qk_norm: QKNorm = "none"
     output_gate: bool = False
-    rope_base: RopeBase = 10_000
-    rope_fraction: RopeFraction = 1.0
-    rope_scaling: RopeScaling | None = None
+    rope_base: Annotated[RopeBase, Role.ROPE] = 10_000
+    rope_fraction: Annotated[RopeFraction, Role.ROPE] = 1.0
+    rope_scaling: Annotated[RopeScaling | None, Role.ROPE] = None
     decay_init: DecayInit = "mamba"
     canon_taps: NonNegativeInt = 0
 
@@ -48,7 +49,7 @@ class ModelSettings(Section):
     post_norms: bool = False
     logit_softcap: PositiveFloat | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    backend: Backend = "auto"
+    backend: Annotated[Backend, Role.SPEED] = "auto"
 
     @model_validator(mode="after")
     def _heads_form_groups(self) -> Self:
@@ -61,18 +62,21 @@ class ModelSettings(Section):
 
     @property
     def compute_dtype(self) -> jnp.dtype:
-        """The type of activations. Weights are trained in float32."""
+        """Returns the type of activations. Weights are trained in float32."""
         if self.dtype == "auto":
             return jnp.dtype("bfloat16" if hardware.has_bfloat16() else "float32")
         return jnp.dtype(self.dtype)
 
 
+ROPE_KEYS = keys_with(ModelSettings, Role.ROPE)
+
+
 class ModelConfig(Section):
     """A size, some named mixers, and a pattern of their names that repeats over the depth."""
 
-    model: ModelSettings
-    mixers: dict[str, dict[str, Any]] = Field(min_length=1)
-    pattern: list[str] = Field(min_length=1)
+    model: Annotated[ModelSettings, Role.SHAPE]
+    mixers: Annotated[dict[str, dict[str, Any]], Role.SHAPE] = Field(min_length=1)
+    pattern: Annotated[list[str], Role.SHAPE] = Field(min_length=1)
 
     def mixer(self, name: str) -> MixerSettings:
         return read_mixer(name, self.mixers[name], self.model)
@@ -83,22 +87,19 @@ class ModelConfig(Section):
 
     @property
     def period(self) -> int:
-        """The fewest layers that hold the pattern's ratio."""
-        sizes = (
-            size
-            for size in range(1, len(self.pattern) + 1)
-            if self.pattern[:size] * (len(self.pattern) // size) == self.pattern
-        )
-        return next(sizes)
+        """Returns the fewest layers that hold the pattern's ratio."""
+        sizes = range(1, len(self.pattern) + 1)
+        return next(size for size in sizes if self.pattern[:size] * (len(self.pattern) // size) == self.pattern)
 
     @property
     def spans(self) -> list[tuple[str, int]]:
-        """Each window or `top_k` in use."""
-        return sorted({span for name in set(self.pattern) if (span := span_of(self.mixer(name)))})
+        """Lists each window or `top_k` in use."""
+        spans = {span_of(self.mixer(name)) for name in self.pattern}
+        return sorted(span for span in spans if span)
 
     def on_any_device(self) -> Self:
-        """The same model, with every backend left to `auto`."""
-        mixers = {name: {key: own[key] for key in own if key != "backend"} for name, own in self.mixers.items()}
+        """Returns the same model, with every backend left to `auto`."""
+        mixers = {name: {key: keys[key] for key in keys if key != "backend"} for name, keys in self.mixers.items()}
         return self.replace(model=self.model.replace(backend="auto"), mixers=mixers)
 
     def with_dtype(self, dtype: str | None) -> Self:
@@ -108,8 +109,9 @@ class ModelConfig(Section):
         return self.replace(mixers={name: change(self.mixer(name)).model_dump() for name in self.mixers})
 
     def with_layers(self, layers: Sequence[MixerSettings]) -> Self:
-        """With these mixers, one for each layer. A name stays if all the layers that had it are still alike."""
-        mixers, names = dict[str, MixerSettings](), []
+        """Returns a copy with these mixers, one for each layer. A name stays if all its layers are still alike."""
+        mixers: dict[str, MixerSettings] = {}
+        names = []
         for old, new in zip(self.layers, layers, strict=True):
             is_alike = all(each == new for name, each in zip(self.layers, layers, strict=True) if name == old)
             names.append(old if is_alike or new == self.mixer(old) else f"{old}-{new.kind}")

@@ -14,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from jaxattn.config import migrate
 from jaxattn.errors import InputError, missing_path, unknown
 
 Tree = dict[str, Any]
@@ -40,7 +41,7 @@ def preset(kind: str, name: object) -> Tree:
 
 
 def names_a_file(config: str | os.PathLike[str]) -> bool:
-    """A bare word is a preset's name."""
+    """Says whether it is a path. A bare word is a preset's name."""
     path = Path(config)
     return bool(path == config or path.suffix.lower() in (".yaml", ".yml") or path.parent.name or path.is_file())
 
@@ -51,8 +52,8 @@ def name_of(config: Config) -> str | None:
     return Path(config).stem if names_a_file(config) else str(config)
 
 
-def own_tree(config: Config) -> Tree | None:
-    """What the user's file or dict holds. None for a preset's name."""
+def user_tree(config: Config) -> Tree | None:
+    """Returns what the user's file or dict holds, or None for a preset's name."""
     if isinstance(config, Mapping):
         return nested(config)
     if not isinstance(config, str | os.PathLike):
@@ -60,30 +61,22 @@ def own_tree(config: Config) -> Tree | None:
     if not names_a_file(config):
         return None
     path = Path(config).expanduser()
-    return read_stored(path) if is_stored(path) else read_yaml(path)
-
-
-def is_stored(config: Config) -> bool:
-    """Whether it is a run folder's config."""
-    path = Path(config).expanduser() if isinstance(config, str | os.PathLike) else Path()
-    return path.name == "config.yaml" and path.with_name("run.json").is_file()
+    is_of_a_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
+    return read_stored(path) if is_of_a_run else read_yaml(path)
 
 
 def read_stored(path: Path) -> Tree:
-    """A run's config, in today's format. It never decides where this user's tokens go."""
-    tree = read_yaml(path)
-    if isinstance(data := tree.get("data"), dict):
-        for each in (data, *data.get("earlier", [])):
-            each["cache_dir"] = None
-        if "separator" not in data:  # format 1, in which one held-out source served as both
-            data |= dict.fromkeys(("validation", "test"), data.get("validation") or data.get("test"))
-            data |= {"text_field": None} if data.get("text_field") == "text" else {}
-    return tree
+    """Returns a run's config, in today's format."""
+    return without_cache_dir(migrate.config(read_yaml(path)))
 
 
-def given_keys(config: Config, overrides: Overrides) -> set[str]:
-    """The dotted keys that the user sets, and no preset."""
-    return {key for tree in (own_tree(config) or {}, *in_order(overrides)) for key, _ in dotted(tree)}
+def without_cache_dir(stored: Tree) -> Tree:
+    """Returns a stored config without its token cache, since it must not decide where this user's text goes."""
+    data = stored.get("data")
+    if not isinstance(data, dict):
+        return stored
+    earlier = [source | {"cache_dir": None} for source in data.get("earlier", [])]
+    return stored | {"data": data | {"cache_dir": None, "earlier": earlier}}
 
 
 def read_yaml(path: Path) -> Tree:
@@ -102,14 +95,15 @@ def read_yaml(path: Path) -> Tree:
 
 
 def to_yaml(tree: Tree) -> str:
-    text, yaml = io.StringIO(), YAML()
+    text = io.StringIO()
+    yaml = YAML()
     yaml.width = sys.maxsize  # a folded line can lose or gain a space
     yaml.dump(_escaped(tree), text)
     return text.getvalue()
 
 
 def _escaped(tree: Any) -> Any:
-    """Outside double quotes, Unicode's rarer line ends are read back as spaces."""
+    """Puts unprintable text in double quotes, outside which Unicode's rarer line ends are read back as spaces."""
     if isinstance(tree, dict):
         return {_escaped(key): _escaped(value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -136,7 +130,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def _check_size(text: str | bytes) -> None:
     """Counts values as if each alias were written out, before anything is built."""
-    count, anchored, inside = 0, {}, []
+    count = 0
+    anchored = {}
+    inside = []
     for event in YAML(typ="safe", pure=True).parse(text):
         if isinstance(event, events.CollectionStartEvent):
             inside.append((event.anchor, count))
@@ -152,7 +148,7 @@ def _check_size(text: str | bytes) -> None:
 
 
 def in_order(overrides: Overrides) -> list[Tree]:
-    """A tree for each key."""
+    """Returns a tree for each key of the overrides."""
     mappings: Any = overrides if isinstance(overrides, list | tuple) else [overrides or {}]
     if not all(isinstance(mapping, Mapping) for mapping in mappings):
         raise InputError(f"overrides can't be {overrides!r}; give a dict, as in {{'train.steps': 100}}")
@@ -164,7 +160,7 @@ def merged(overrides: Overrides) -> Tree:
 
 
 def nested(mapping: Mapping[str, Any]) -> Tree:
-    """A copy, in which a key such as `train.steps` is a key within a section."""
+    """Returns a copy, in which a key such as `train.steps` is a key within a section."""
     tree: Tree = {}
     for key, value in mapping.items():
         for part in reversed(str(key).split(".")):
@@ -174,7 +170,7 @@ def nested(mapping: Mapping[str, Any]) -> Tree:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """With only the types that YAML gives: no paths, tuples or NumPy numbers."""
+    """Returns a copy with only the types that YAML gives: no paths, tuples or NumPy numbers."""
     if depth > _MOST_DEPTH:
         raise InputError(f"a config can't have over {_MOST_DEPTH} levels")
     if isinstance(value, Mapping):
@@ -186,37 +182,57 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def dotted(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Tree, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Yields each value that is no mapping, with the keys that lead to it."""
     for key, value in tree.items():
-        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        if isinstance(value, dict):
+            yield from leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def dotted(tree: Tree) -> Iterator[tuple[str, Any]]:
+    for path, value in leaves(tree):
+        yield ".".join(map(str, path)), value
+
+
+def section(tree: Tree, key: str) -> Tree:
+    """Returns that section of a config that has not been validated, or an empty one."""
+    return tree[key] if isinstance(tree.get(key), dict) else {}
 
 
 def merge(base: Tree, top: Tree) -> Tree:
-    """Mappings merge key by key, and an empty section changes nothing. Anything else in `top` replaces the base's.
+    """Merges mappings key by key. An empty section changes nothing, and anything else in `top` replaces the base's.
 
     The keys 0, 1 and so on change the items of a list, as in `stages.1.share`.
     """
     merged = dict(base)
     for key, value in top.items():
-        if (
-            isinstance(base.get(key), list)
-            and isinstance(value, dict)
-            and value
-            and all(str(at).isdigit() for at in value)
-        ):
-            items = merge({str(at): item for at, item in enumerate(base[key])}, {str(at): value[at] for at in value})
-            if missing := set(map(str, range(len(items)))) - items.keys():
-                raise InputError(f"{key} has no item {min(missing)}; its items count from 0")
-            merged[key] = [items[str(at)] for at in range(len(items))]
-            continue
-        both = isinstance(base.get(key), dict) and isinstance(value, dict | None)
-        merged[key] = merge(base[key], value or {}) if both else value
+        if isinstance(base.get(key), list) and _is_numbered(value):
+            merged[key] = _merge_items(key, base[key], value)
+        elif isinstance(base.get(key), dict) and isinstance(value, dict | None):
+            merged[key] = merge(base[key], value or {})
+        else:
+            merged[key] = value
     return merged
 
 
+def _is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(str(key).isdigit() for key in value)
+
+
+def _merge_items(key: str, items: list, changes: Tree) -> list:
+    by_number = {str(number): item for number, item in enumerate(items)}
+    by_number = merge(by_number, {str(number): change for number, change in changes.items()})
+    numbers = [str(number) for number in range(len(by_number))]
+    missing = set(numbers) - by_number.keys()
+    if missing:
+        raise InputError(f"{key} has no item {min(missing)}; its items count from 0")
+    return [by_number[number] for number in numbers]
+
+
 def sets_a_budget(tree: Tree) -> bool:
-    train = tree.get("train")
-    return isinstance(train, dict) and any(train.get(key) not in (None, "none") for key in BUDGETS)
+    return any(section(tree, "train").get(key) not in (None, "none") for key in BUDGETS)
 
 
 def layered(*trees: Tree) -> Tree:
@@ -224,36 +240,34 @@ def layered(*trees: Tree) -> Tree:
     merged: Tree = {}
     for tree in trees:
         if sets_a_budget(tree):
-            below = merged["train"] if isinstance(merged.get("train"), dict) else {}
-            merged["train"] = {key: value for key, value in below.items() if key not in BUDGETS}
+            merged["train"] = {key: value for key, value in section(merged, "train").items() if key not in BUDGETS}
         merged = merge(merged, tree)
     return merged
 
 
-def with_presets(tree: Tree, *, faithful: bool = True, earlier: str | None = None) -> Tree:
+def with_presets(tree: Tree, *, faithful: bool = True) -> Tree:
     """Lays `tree` over the size and architecture that it names.
 
     An architecture's `particulars` are what its published model does beside the mixing: QK norm, gates, RoPE and
     key/value heads. They apply if `faithful`, except for those that `tree` sets in `model`.
-
-    The folder `earlier` has presets that take today's place.
     """
-    tree = {"size": "cpu"} | ({} if "pattern" in tree else {"architecture": "full"}) | tree
+    if "pattern" not in tree:
+        tree = {"architecture": "full"} | tree
+    tree = {"size": "cpu"} | tree
     architecture = {} if tree.get("architecture") in (None, "none") else preset("architecture", tree["architecture"])
-    if earlier and architecture:
-        architecture = shipped(f"{earlier}/{tree['architecture']}") or architecture
     particulars = architecture.pop("particulars", {})
     if faithful and particulars:
-        chosen = tree["model"] if isinstance(tree.get("model"), dict) else {}
+        chosen = section(tree, "model")
         architecture["model"] = particulars.pop("model", {})
         for name, values in particulars.items():
             architecture["mixers"][name] |= {key: value for key, value in values.items() if key not in chosen}
     size = preset("size", tree["size"])
-    if pattern := architecture.get("pattern"):  # a preset's depth grows to hold every mixer; the user's doesn't
+    pattern = architecture.get("pattern")
+    if pattern:  # a preset's depth grows to hold every mixer; the user's doesn't
         size["model"]["depth"] = max(size["model"]["depth"], max(map(pattern.index, pattern)) + 1)
     return layered({"data": {}}, size, architecture, tree)
 
 
-def shipped(name: str) -> Tree | None:
-    """A file among the presets, by its path without `.yaml`."""
-    return read_yaml(path) if (path := _PRESETS / f"{name}.yaml").is_file() else None
+def recipe() -> Tree:
+    """Returns what every comparison trains with, unless its config says otherwise."""
+    return read_yaml(_PRESETS / "recipe.yaml")

@@ -33,20 +33,13 @@ class Revised(Protocol):
 
 
 def code_versions(config: RunConfig) -> dict[str, str]:
-    """For each kind in use: a built-in layer's revision, or a digest of a user's code. So too for a user's task."""
-    versions = {
-        kind: code_version(MIXERS[kind]) for kind in sorted({config.mixer(name).kind for name in config.pattern})
-    }
+    """Returns the version of each kind of mixer that the run uses, and of its task if that is a user's."""
+    kinds = sorted({config.mixer(name).kind for name in config.pattern})
+    versions = {kind: code_version(MIXERS[kind]) for kind in kinds}
     task = TASKS.get(config.data.source)
-    return versions | ({f"the task {task.name}": code_version(task)} if task and not _is_built_in(task) else {})
-
-
-def stored_sources(sources: dict[str, str]) -> dict[str, str]:
-    """Where a folder has a digest for a built-in layer, that layer was at its first revision."""
-    return {
-        kind: "revision 1" if kind in MIXERS and _is_built_in(MIXERS[kind]) and " " not in version else version
-        for kind, version in sources.items()
-    }
+    if task and not _is_built_in(task):
+        versions[f"the task {task.name}"] = code_version(task)
+    return versions
 
 
 def _is_built_in(cls: type) -> bool:
@@ -64,7 +57,7 @@ def code_version(cls: type[Revised]) -> str:
 
 
 def _describe_module(name: str, seen: set[Any], always: bool = False) -> Iterator[str]:
-    """The text of a user's module, and of those that it imports. A script's or a notebook's holds much else."""
+    """Yields the text of a user's module, and of those that it imports. A script or a notebook holds much else."""
     try:
         spec = None if name in seen or name == "__main__" else importlib.util.find_spec(name)
     except (ImportError, ValueError):  # a name that was imported from a module, and isn't one itself
@@ -74,7 +67,8 @@ def _describe_module(name: str, seen: set[Any], always: bool = False) -> Iterato
     if not always and any(Path(str(spec.origin)).is_relative_to(str(folder)) for folder in _LIBRARIES):
         return
     seen.add(name)
-    yield (text := importlib.util.decode_source(Path(str(spec.origin)).read_bytes()))
+    text = importlib.util.decode_source(Path(str(spec.origin)).read_bytes())
+    yield text
     for node in ast.walk(ast.parse(text)):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
         if isinstance(node, ast.ImportFrom):
@@ -88,7 +82,7 @@ def _describe_module(name: str, seen: set[Any], always: bool = False) -> Iterato
 
 
 def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
-    """What a class or function does. One from a notebook has no file, so its bytecode and what that uses stand in."""
+    """Yields what a class or function does. One from a notebook has no file, so its bytecode stands in."""
     if isinstance(value, types.ModuleType):
         yield from _describe_module(value.__name__, seen)
     elif isinstance(value, types.CodeType):
@@ -96,19 +90,17 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
         yield from _describe(value.co_consts, seen)
     elif isinstance(value, property | staticmethod | classmethod):
         yield from _describe(getattr(value, "fget", None) or getattr(value, "__func__", None), seen)
-    elif isinstance(value, tuple | list | dict | set | frozenset):
-        items = (
-            value.items()
-            if isinstance(value, dict)
-            else sorted(value, key=repr)
-            if isinstance(value, set | frozenset)
-            else value
-        )
-        for item in items:
+    elif isinstance(value, dict):
+        yield from _describe(list(value.items()), seen)
+    elif isinstance(value, set | frozenset):
+        yield from _describe(sorted(value, key=repr), seen)
+    elif isinstance(value, tuple | list):
+        for item in value:
             yield from _describe(item, seen)
     elif not (inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))):
         yield re.sub(" at 0x[0-9a-f]+", "", repr(value))
-    elif (value := inspect.unwrap(value)) not in seen:
+    elif inspect.unwrap(value) not in seen:
+        value = inspect.unwrap(value)
         seen.add(value)
         yield value.__qualname__
         if value.__module__ != "__main__" and getattr(sys.modules.get(value.__module__), "__file__", None):
@@ -127,6 +119,6 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
 
 
 def _names(code: types.CodeType) -> list[str]:
-    """The globals that it and the functions inside it may use."""
+    """Lists the globals that it and the functions inside it may use."""
     own = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     return own + [name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _names(inner)]

@@ -1,19 +1,18 @@
 """One entry of a run's `stages`: a share of the budget, and the keys that differ while it is spent."""
 
-import re
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from jaxattn.config import presets
 from jaxattn.config.data import READING_KEYS, STANDARD_LIBRARY
+from jaxattn.config.model import ROPE_KEYS
+from jaxattn.config.train import MEMORY_KEYS
 from jaxattn.runtime.schema import Section
 
-OF_MEMORY = ("micro_batches", "remat", "shard_weights", "sequence_shards")  # these leave the result as it is
-OF_ROPE = ("rope_base", "rope_scaling", "rope_fraction")  # these leave the weights' shapes as they are
 _KEYS = {
-    "train": ("length", "batch", *OF_MEMORY),
-    "model": OF_ROPE,
+    "train": ("length", "batch", *MEMORY_KEYS),
+    "model": ROPE_KEYS,
     "data": ("source", "mix", "task", *READING_KEYS),
 }
 
@@ -27,8 +26,9 @@ class StageSettings(Section):
     @model_validator(mode="after")
     def _changes_only_what_it_may(self) -> Self:
         for section, allowed in _KEYS.items():
-            for key in getattr(self, section).keys() - set(allowed):
-                raise ValueError(f"a stage can't set {section}.{key}, only {', '.join(allowed)}")
+            for key in getattr(self, section):
+                if key not in allowed:
+                    raise ValueError(f"a stage can't set {section}.{key}, only {', '.join(allowed)}")
         return self
 
     @property
@@ -36,9 +36,12 @@ class StageSettings(Section):
         return {section: getattr(self, section) for section in _KEYS}
 
     def laid_over(self, run: presets.Tree) -> presets.Tree:
-        """A source takes the place of the run's mix, and a mix that of its source."""
-        data = run["data"] | ({"mix": None} if "source" in self.data else {})
-        data |= {"source": STANDARD_LIBRARY} if "mix" in self.data and "source" not in self.data else {}
+        """Returns the run's config with this stage's keys. A source replaces the run's mix, and a mix its source."""
+        data = dict(run["data"])
+        if "source" in self.data:
+            data["mix"] = None
+        elif "mix" in self.data:
+            data["source"] = STANDARD_LIBRARY
         return with_rope(presets.merge(run | {"data": data}, {"train": self.train, "data": self.data}), self.model)
 
 
@@ -50,8 +53,3 @@ def with_rope(config: presets.Tree, rope: presets.Tree) -> presets.Tree:
 
     mixers = {name: without(mixer) for name, mixer in config["mixers"].items()}
     return config | {"model": config["model"] | rope, "mixers": mixers}
-
-
-def without_stage(key: str) -> str:
-    """The run's own key that a stage's overrides."""
-    return re.sub(r"^stages\.\d+\.(?!share)", "", key)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxattn.config.data import TASKS, DataConfig
-from jaxattn.config.run import StepConfig
+from jaxattn.config.train import StepConfig
 from jaxattn.data.batches import Sequences
 from jaxattn.data.held_out import Splits, Splitter, decontaminate
 from jaxattn.data.store import digest_of

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxattn.config import migrate
 from jaxattn.config.data import STANDARD_LIBRARY, TASKS, DataConfig
 from jaxattn.data.readers import TOKEN_FORMATS, format_of
 from jaxattn.data.store import cache_root
@@ -31,7 +32,7 @@ _RUN_OUTPUTS = {
     "tokenizer.json",
     "warm-up",
 }
-_ABLATION_OUTPUTS = {"results.json", "results.csv", "report.html", "superseded", "figures"}
+_ABLATION_OUTPUTS = {"study.json", "results.json", "results.csv", "report.html", "superseded", "figures"}
 _RUN_MARKERS = (".started", ".lock", "warm-up/settings.json", "../.locks")
 # The YAML at the top of a data set's card on the Hugging Face Hub.
 _CARD = re.compile(rb"(\xef\xbb\xbf)?---\s.*?^(license|dataset_info|configs|task_categories|pretty_name):", re.S | re.M)
@@ -156,7 +157,7 @@ def _is_run_folder(folder: Path) -> bool:
 
 
 def _is_ablation_folder(folder: Path) -> bool:
-    return (folder / ".locks").exists() or any(folder.glob("*/mixers.json"))
+    return (folder / ".locks").exists() or any(migrate.is_of_a_comparison(run) for run in folder.iterdir())
 
 
 def _saved_dataset_files(folder: Path) -> list[Path] | None:

@@ -12,8 +12,9 @@ from jaxattn.checkpoints.loading import LoadedModel, Source, find_source
 from jaxattn.config import kinds, presets
 from jaxattn.config.data import OF_ANY_FILE, READING_KEYS, DataConfig
 from jaxattn.config.presets import Overrides
-from jaxattn.config.run import RunConfig, TrainConfig
+from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import with_rope
+from jaxattn.config.train import TrainConfig
 from jaxattn.data.batches import Sequences
 from jaxattn.data.sources import find_parts
 from jaxattn.data.token_cache import Stream, tokenised

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn.checkpoints.loading import Source, find_source
+from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.roles import Role
 from jaxattn.errors import InputError
 from jaxattn.evaluation import figures, plots
 from jaxattn.evaluation.api import evaluate
@@ -66,27 +68,42 @@ def compare(
 
 
 def is_an_ablation(name: Name) -> bool:
-    return any(Path(name).expanduser().glob("*/mixers.json"))
+    return any(RunFolder(file.parent).is_of_a_comparison for file in Path(name).expanduser().glob("*/run.json"))
 
 
 def _runs_in(name: Name) -> dict[str, Name]:
+    """Returns the models that a name stands for, by their labels."""
     if not is_an_ablation(name):
         return {os.fspath(name): name}
     folder = Path(name).expanduser()
     runs = [file.parent.name for file in sorted(folder.glob("*/result.json"))]
     if (folder / "results.json").exists():
-        results = read_json(folder / "results.json")
-        is_ranked = [not each.get("is_recall") for each in results["comparisons"]]
-        runs = [run["folder"] for run in results["runs"] if run["stage"] == "final" and is_ranked[run["comparison"]]]
+        try:
+            results = read_json(folder / "results.json")
+            on_text = [not comparison.get("is_recall") for comparison in results["comparisons"]]
+            runs = [run["folder"] for run in results["runs"] if run["stage"] == "final" and on_text[run["comparison"]]]
+        except (InputError, LookupError, TypeError):
+            remedy = f"jaxattn report {folder} --out {folder} writes it again"
+            raise InputError(f"{folder / 'results.json'} is damaged; {remedy}") from None
     if not runs:
         raise InputError(f"{folder} has no finished run yet")
-    return {str(Path(folder.name, run)): folder / run for run in runs}
+    return {str(Path(name, run)): folder / run for run in runs}
 
 
 def _check_one_text(sources: dict[str, Source]) -> None:
     (name, first), *others = sources.items()
     for other_name, other in others:
-        has_same_files = other.config.data.training_text == first.config.data.training_text
-        is_cut_alike = other.config.data.test is not None or other.config.data.tokenizer == first.config.data.tokenizer
-        if other.test_digest != first.test_digest and not (has_same_files and is_cut_alike):
+        if not _have_one_test_text(first, other):
             raise InputError(f"{name} and {other_name} have different test texts; name one for both with --data")
+
+
+def _have_one_test_text(one: Source, other: Source) -> bool:
+    if one.spec is None or other.spec is None:  # a published model has none, which `evaluate` then says
+        return one.spec is other.spec
+    if "the test data" not in {change.key for change in one.spec.diff(other.spec, Role.DATA)}:
+        return True
+    # Two tokenizers give one text different digests. It is surely the same only if both were given its files.
+    ours = one.config.data
+    theirs = other.config.data
+    is_given = ours.test is not None and not ours.keep_held_out and not theirs.keep_held_out
+    return ours.tokenizer != theirs.tokenizer and is_given and ours.training_text == theirs.training_text

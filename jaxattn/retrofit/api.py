@@ -19,6 +19,7 @@ from jaxattn.checkpoints.run_folder import ORIGIN, RunFolder
 from jaxattn.config import kinds
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
+from jaxattn.config.spec import RunSpec
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError, RunError
 from jaxattn.evaluation.subset import EvalSubset
@@ -33,7 +34,9 @@ from jaxattn.runtime import terminal
 from jaxattn.runtime.files import atomic_write, read_json, write_json
 from jaxattn.training import memory
 from jaxattn.training.forecast import Work, untuned_seconds
+from jaxattn.training.identity import digests_of
 from jaxattn.training.preflight import backend_choices
+from jaxattn.training.starting_points import digest_if_readable
 from jaxattn.training.trainer import Trainer
 from jaxattn.tuning.first_run import check_kernels
 
@@ -71,7 +74,7 @@ def retrofit(
     if "://" in os.fspath(out):
         raise InputError("a retrofit needs a local folder for --out")
     source = find_source(model)
-    config = read_retrofit(source, data, overrides, to)
+    config = read_retrofit(source, data, overrides, to, RunFolder(out).kept_settings())
     job = Retrofit(source, config, Path(out).expanduser())
     if tune:
         check_kernels(job.warm_up_left)
@@ -80,39 +83,47 @@ def retrofit(
         trainer = job.trainer()
         for warning in trainer.warnings:
             log.warning(warning)
-        if tune and (checked := check_kernels(trainer.work_left)):
+        checked = check_kernels(trainer.work_left) if tune else {}
+        if checked:
             trainer.choose_backends(checked)
         result |= trainer.run(initial=lambda: weights, caption="training everything")
     return result
 
 
 class Retrofit:
-    """Making one checks the config and the data. The same again resumes, at the layer or step where it stopped."""
+    """Converts one model. Making one checks the config and the data. The same again resumes where it stopped."""
 
     def __init__(self, source: Source, config: RetrofitConfig, out: Path) -> None:
-        self._source, self._retrofit, self._settings = source, config, config.warm_up
-        self._folder, self._kept = RunFolder(out), out / "warm-up"
+        self._source = source
+        self._retrofit = config
+        self._settings = config.warm_up
+        self._folder = RunFolder(out)
+        self._kept = out / "warm-up"
         self._corpus = load_corpus(config.base.data, source.tokenizer())
+        self._start_digests = {"fine-tuned": digest_if_readable(source)}
         self._all = config.run()  # with no layer kept
-        self._abstract, chosen = Model.abstract(self._all), self._kept / "full-layers.json"
-        self._full_layers: list[int] | None = (
-            read_json(chosen) if chosen.exists() else None if config.full_layers else []
-        )
-        self._folder.check_resumable(self._config, self._corpus)
+        self._abstract = Model.abstract(self._all)
+        self._full_layers: list[int] | None = None if config.full_layers else []  # None until they are chosen
+        if (self._kept / "full-layers.json").exists():
+            self._full_layers = read_json(self._kept / "full-layers.json")
+        self._folder.check_resumable(self._spec)
         if config.trains_everything:
             self.trainer()
 
     @property
     def _config(self) -> RunConfig:
-        return self._folder.resumed(
-            self._retrofit.run(self._full_layers or ()), self._retrofit.given, jax.device_count()
-        )
+        config = self._retrofit.run(self._full_layers or ())
+        return memory.with_stored_choices(config, self._folder.config_if_readable(), jax.device_count())
+
+    @property
+    def _spec(self) -> RunSpec:
+        return RunSpec(self._config, digests_of(self._config, self._corpus, self._start_digests))
 
     def trainer(self) -> Trainer:
-        return Trainer(memory.fitted_here(self._config, self._retrofit.given), self._corpus, self._folder.path)
+        return Trainer(memory.fitted_here(self._config), self._corpus, self._folder.path, start=self._start_digests)
 
     def warm_up_left(self) -> Work:
-        """A new mixer learns from one sequence at a time. An indexer learns without the ops."""
+        """Estimates the work of the ops. A new mixer learns from single sequences, and an indexer without them."""
         lengths = np.arange(1.0, self._all.train.length + 1)
         flops = 0.0
         for layer, new in self._retrofit.new.items():
@@ -125,17 +136,18 @@ class Retrofit:
         return self._kept / f"layer-{layer}.safetensors"
 
     def warm_up(self) -> tuple[Weights, dict[str, Any]]:
-        """All of the new model's weights, and the losses. Unless all is then trained, they are saved as step 0."""
-        model, losses = self._source.load(), {}
+        """Returns the new model's weights, and the losses. Unless all is then trained, they are saved as step 0."""
+        model = self._source.load()
         weights = model.weights()
-        with self._folder.claimed(self._config, self._corpus):
+        losses = {}
+        with self._folder.claimed(self._spec):
             self._start(weights)
-            for layer, stored in self._students(model):
-                losses[layer], prefix = (
-                    stored.pop(_KL).tolist(),
-                    "indexer." * kinds.has_indexer(self._retrofit.new[layer]),
-                )
-                weights |= {f"blocks.{layer}.mixer.{prefix}{name}": jnp.asarray(x) for name, x in stored.items()}
+            for layer, student in self._students(model):
+                losses[layer] = student.pop(_KL).tolist()
+                prefix = f"blocks.{layer}.mixer."
+                if kinds.has_indexer(self._retrofit.new[layer]):
+                    prefix += "indexer."
+                weights |= {prefix + name: jnp.asarray(weight) for name, weight in student.items()}
             if self._full_layers is None:
                 self._full_layers = self._choose(model, self._abstract.with_weights(weights))
                 write_json(self._kept / "full-layers.json", self._full_layers)
@@ -151,19 +163,23 @@ class Retrofit:
     def _result(self, losses: dict[int, list[float]]) -> dict[str, Any]:
         result: dict[str, Any] = {"full_layers": self._full_layers} if self._retrofit.full_layers else {}
         for count, loss, is_indexer in (("indexers", "kl", True), ("new_mixers", "error", False)):
-            own = [each for layer, each in losses.items() if kinds.has_indexer(self._retrofit.new[layer]) == is_indexer]
-            result[count] = len(own)
-            result |= zip(
-                (f"{loss}_before", f"{loss}_after"), np.mean(own, axis=0).tolist() if own else [], strict=False
-            )
+            layers = [layer for layer in losses if kinds.has_indexer(self._retrofit.new[layer]) == is_indexer]
+            result[count] = len(layers)
+            if layers:
+                before, after = np.mean([losses[layer] for layer in layers], axis=0).tolist()
+                result |= {f"{loss}_before": before, f"{loss}_after": after}
         return result
 
     def _choose(self, original: Model, converted: Model) -> list[int]:
-        """On text that no student was distilled on, as far as there is some."""
-        sequences, tokens = self._subset.sequences, self._retrofit.choice_tokens
-        count, used = -(-tokens // sequences.length), self._subset.chosen.tolist() if self._distilled_layers else []
+        """Chooses the layers that stay full, on text that no student was distilled on, as far as there is some."""
+        sequences = self._subset.sequences
+        tokens = self._retrofit.choice_tokens
+        count = -(-tokens // sequences.length)
+        used = self._subset.chosen.tolist() if self._distilled_layers else []
         pool = sequences.sample(2 * (count + len(used)) * sequences.length)
-        pool = unused if len(unused := np.setdiff1d(pool, used)) else pool
+        unused = np.setdiff1d(pool, used)
+        if len(unused):
+            pool = unused
         numbers = np.unique(pool[(2 * np.arange(count) + 1) * len(pool) // (2 * count)])
         batch = Batch(*(each[:, :tokens] for each in sequences.read(numbers)))
         return choose_full_layers(original, converted, list(self._retrofit.new), self._retrofit.full_layers or 0, batch)
@@ -179,9 +195,11 @@ class Retrofit:
         }
         if self._retrofit.full_layers or not all(map(kinds.has_indexer, self._retrofit.new.values())):
             wanted["the new layers"] = self._all.on_any_device().model_dump()["mixers"]
-        if (path := self._kept / "settings.json").exists():
+        path = self._kept / "settings.json"
+        if path.exists():
             stored = read_json(path)
-            if changed := [key for key in wanted if stored.get(key) != wanted[key]]:
+            changed = [key for key in wanted if stored.get(key) != wanted[key]]
+            if changed:
                 raise InputError(f"{self._kept} differs in {' and '.join(changed)}; choose another --out")
             return
         if self._folder.exists:
@@ -197,7 +215,7 @@ class Retrofit:
         write_json(path, wanted)
 
     def _students(self, model: Model) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """The new weights of each layer that has some."""
+        """Yields the new weights of each layer that has some."""
         layers = self._distilled_layers
         batches = self._batches() if layers else []
         inputs = enumerate(model.mixer_inputs(batches))  # runs only as far as a layer that is still to do
@@ -220,24 +238,27 @@ class Retrofit:
 
     @property
     def _distilled_layers(self) -> list[int]:
-        """A window has nothing to learn."""
+        """Lists the layers that get new weights. A window has nothing to learn."""
         return [at for at, new in self._retrofit.new.items() if kinds.has_indexer(new) or not kinds.has_softmax(new)]
 
     @property
     def _subset(self) -> EvalSubset:
-        """The text to distil on."""
-        sequences, wanted = self._corpus.sequences("train", self._all.train), self._settings.sequences or 1
+        """Returns the text to distil on."""
+        sequences = self._corpus.sequences("train", self._all.train)
+        wanted = self._settings.sequences or 1
         is_short = all(map(kinds.has_indexer, self._retrofit.new.values())) and not sequences.stream.mix
         return EvalSubset(sequences, first=wanted) if is_short else EvalSubset(sequences, wanted * sequences.length)
 
     def _batches(self) -> list[Batch]:
-        if (count := len(self._subset.sequences)) < (self._settings.sequences or 1):
+        count = len(self._subset.sequences)
+        if count < (self._settings.sequences or 1):
             log.warning("The training text has only %d sequences, so the warm-up takes those", count)
         return [passage.batch for passage in self._subset.passages(1)]
 
     def _distilled(self, model: Model, layer: int, x: jax.Array, segment_ids: np.ndarray) -> dict[str, np.ndarray]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(np.uint32(self._settings.seed)), layer))
-        student, teacher = Block(self._all, layer, rngs=nnx.Rngs(keys[0])).mixer, model.mixers[layer]
+        student = Block(self._all, layer, rngs=nnx.Rngs(keys[0])).mixer
+        teacher = model.mixers[layer]
         if kinds.has_indexer(self._retrofit.new[layer]):
             nnx.update(student, nnx.state(teacher))
             trained, losses = distil_indexer(student, teacher, x, segment_ids, keys[1], self._settings)
@@ -249,11 +270,9 @@ class Retrofit:
         return jax.device_get(named_weights(trained) | {_KL: losses})
 
     def _save(self, weights: Weights, result: dict[str, Any]) -> None:
-        plan, backends = (
-            {"steps": 0, "dense_steps": 0, "last_tokens": None},
-            backend_choices(self._config, Model.abstract(self._config)),
-        )
-        self._folder.describe(self._config, self._corpus, {"plan": plan, "backends": backends})
+        backends = backend_choices(self._config, Model.abstract(self._config))
+        plan = {"steps": 0, "dense_steps": 0, "stages": []}
+        self._folder.describe(self._spec, self._corpus.tokenizer, plan=plan, backends=backends)
         with contextlib.closing(CheckpointWriter(self._folder.path / "checkpoints", keep=1)) as checkpoints:
             checkpoints.damaged = checkpoints.steps() if self._folder.result() else []
             checkpoints.tidy()

@@ -17,7 +17,8 @@ from jaxattn.runtime.schema import Section
 from jaxattn.training.starting_points import going_on_from
 
 _OF_THE_MASK = ("sink_tokens", "global_every", "cache_positions")
-_FOR_INDEXERS, _FOR_MIXERS = WarmUp(sequences=6, learning_rate=INDEXER_LEARNING_RATE), WarmUp(sequences=64)
+_FOR_INDEXERS = WarmUp(sequences=6, learning_rate=INDEXER_LEARNING_RATE)
+_FOR_MIXERS = WarmUp(sequences=64)
 
 
 class Selection(Section):
@@ -47,7 +48,6 @@ class RetrofitConfig(NamedTuple):
     choice_tokens: int
     warm_up: WarmUp
     trains_everything: bool
-    given: set[str]  # the keys that the user has set
 
     def run(self, kept: Container[int] = ()) -> RunConfig:
         old = enumerate(map(self.base.mixer, self.base.layers))
@@ -56,14 +56,20 @@ class RetrofitConfig(NamedTuple):
 
 
 def read_retrofit(
-    source: Source, data: str | os.PathLike[str] | None, overrides: presets.Overrides = None, to: str = "dsa"
+    source: Source,
+    data: str | os.PathLike[str] | None,
+    overrides: presets.Overrides = None,
+    to: str = "dsa",
+    defaults: presets.Tree | None = None,
 ) -> RetrofitConfig:
-    """Everything is trained afterwards if the overrides give `train` a budget."""
+    """Reads the overrides. If they give `train` a budget, everything is trained after the new layers."""
     changes = presets.merged([{"data.source": data} if data else {}, *presets.in_order(overrides)])
     own = _Own.parse({key: changes.pop(key) for key in _Own.model_fields if key in changes})
-    for key in changes.keys() - {"data", "train"}:
-        raise unknown("section", key, ["data", "train", *_Own.model_fields])
-    base, has_budget = RunConfig.parse(going_on_from(source, changes)), presets.sets_a_budget(changes)
+    for key in changes:
+        if key not in ("data", "train"):
+            raise unknown("section", key, ["data", "train", *_Own.model_fields])
+    base = RunConfig.parse(going_on_from(source, changes, defaults))
+    has_budget = presets.sets_a_budget(changes)
     new = _converted(base, to, own)
     if not new and not (has_budget and any(kinds.has_indexer(base.mixer(name)) for name in base.pattern)):
         raise InputError(_why_none(base, to, own))
@@ -71,9 +77,7 @@ def read_retrofit(
         raise InputError(f"full_layers={own.full_layers} would keep all of the {len(new)} layers that can be converted")
     usual = _FOR_INDEXERS if all(map(kinds.has_softmax, new.values())) else _FOR_MIXERS
     warm_up = usual.replace(**own.warm_up.model_dump(exclude_none=True))
-    return RetrofitConfig(
-        base, new, own.full_layers, own.choice_tokens, warm_up, has_budget, presets.given_keys({}, overrides)
-    )
+    return RetrofitConfig(base, new, own.full_layers, own.choice_tokens, warm_up, has_budget)
 
 
 def _converted(base: RunConfig, to: str, own: _Own) -> dict[int, MixerSettings]:
@@ -88,15 +92,14 @@ def _converted(base: RunConfig, to: str, own: _Own) -> dict[int, MixerSettings]:
     pattern = [mixers[name] for name in preset["pattern"]]
     if own.full_layers is not None:
         pattern = [each for each in pattern if not _is_full(each)] or pattern
-    found = {}
+    converted = {}
     for layer, old in enumerate(map(base.mixer, base.layers)):
-        wanted = pattern[layer % len(pattern)]
-        if kinds.has_softmax(old) and (new := _in_place_of(old, wanted, _top_k(base, own), own.indexer)) not in (
-            None,
-            old,
-        ):
-            found[layer] = new
-    return found
+        if not kinds.has_softmax(old):
+            continue
+        new = _in_place_of(old, pattern[layer % len(pattern)], _top_k(base, own), own.indexer)
+        if new is not None and new != old:
+            converted[layer] = new
+    return converted
 
 
 def _is_full(mixer: MixerSettings) -> bool:

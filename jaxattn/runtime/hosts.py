@@ -92,17 +92,9 @@ def run_on_process_zero[Value](function: Callable[[], Value]) -> Value:
     return reply["value"]
 
 
-def check_agreed(settings: dict[str, Any]) -> None:
-    """Raises an `InputError` if the hosts' settings differ, since each would train on its share of something else."""
-    if jax.process_count() == 1:
-        return
-    from_all_hosts = multihost_utils.process_allgather(_padded(json.dumps(settings)))
-    first, *others = map(_decoded, from_all_hosts)
-    for host, other in enumerate(others, 1):
-        differing_keys = [key for key in first | other if first.get(key) != other.get(key)]
-        if differing_keys:
-            differences = "; ".join(f"{key} is {first.get(key)} and {other.get(key)}" for key in differing_keys)
-            raise InputError(f"hosts 0 and {host} were started differently: {differences}")
+def all_gather(value: Any) -> list[Any]:
+    """Returns the value that each host passes, by way of JSON, in the order of the hosts."""
+    return [_decoded(encoded) for encoded in multihost_utils.process_allgather(_padded(json.dumps(value)))]
 
 
 def _works_alone() -> bool:

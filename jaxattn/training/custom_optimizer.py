@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from jaxattn.config.run import CUSTOM
+from jaxattn.config.train import CUSTOM
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Model, Weights
 

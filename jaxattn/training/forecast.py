@@ -1,13 +1,12 @@
 """What can be foretold of a run: its size, and for each stage the memory on a chip and the hours."""
 
-from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
 
 from jaxattn.config.run import RunConfig
-from jaxattn.config.stages import OF_MEMORY
+from jaxattn.config.train import MEMORY_KEYS
 from jaxattn.errors import InputError
 from jaxattn.layers.parts import projection_flops
 from jaxattn.model.cost import other_flops, parameters
@@ -65,7 +64,8 @@ class Machine(NamedTuple):
         if count is not None and count < 1:
             raise InputError(f"--chips can't be {count}; it must be at least 1")
         if chip is not None:
-            return cls(named := read_chip(chip), count or 1, named.training_memory, is_here=False)
+            named = read_chip(chip)
+            return cls(named, count or 1, named.training_memory, is_here=False)
         known = chip_called(jax.local_devices()[0].device_kind)
         return cls(known, count or jax.device_count(), memory.capacity(Devices()), is_here=True)
 
@@ -75,37 +75,43 @@ class Machine(NamedTuple):
 
     @property
     def tuning_record(self) -> Path | None:
-        """For a chip that isn't here, the newest that has been copied into the user's cache."""
+        """Returns this chip's record, or for one that isn't here, the newest that is in the user's cache."""
         if self.is_here:
-            return folder if (folder := record.folder_of(record.setting())).exists() else None
+            folder = record.folder_of(record.setting())
+            return folder if folder.exists() else None
         folders = [each for each in user_cache().glob("tuning/*") if self.chip and self.chip.is_called(each.name)]
         return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
-def forecast(config: RunConfig, given: Container[str], model: Model, plan: Plan, machine: Machine) -> dict[str, Any]:
-    """`refusal` is what the trainer would say. Hours are None where they can't be told."""
+def forecast(config: RunConfig, model: Model, plan: Plan, machine: Machine) -> dict[str, Any]:
+    """Returns the run's sizes and hours, which are None where they can't be told, and the trainer's `refusal`."""
     if machine.chip and config.model.dtype == "auto":
         config = config.with_dtype(machine.chip.dtype)
-    estimator, stages, refusal = memory.MemoryEstimator(config), [], None
-    config = estimator.fitted(config, given, machine.chips, machine.capacity)
-    for stage, own in zip(plan.stages, config.stage_configs, strict=True):
-        needed = estimator.estimate(own.train, machine.chips)
+    estimator = memory.MemoryEstimator(config)
+    config = estimator.fitted(config, machine.chips, machine.capacity)
+    stages = []
+    refusal = None
+    for stage, stage_config in zip(plan.stages, config.stage_configs, strict=True):
+        train = stage_config.train
+        needed = estimator.estimate(train, machine.chips)
         try:
             if machine.is_here:
-                check_hardware(own)
-            memory.check(needed, own.train, machine.chips, machine.capacity, is_certain=not machine.is_here)
+                check_hardware(stage_config)
+            memory.check(needed, train, machine.chips, machine.capacity, is_certain=not machine.is_here)
         except InputError as error:
             refusal = refusal or str(error)
-        found = {key: getattr(own.train, key) for key in ("length", "batch", *OF_MEMORY)}
-        found |= {"memory_bytes": sum(needed), "fits": sum(needed) <= machine.capacity}
-        stages.append(found | _spending(stage, own, model, machine))
+        sizes = {key: getattr(train, key) for key in ("length", "batch", *MEMORY_KEYS)}
+        sizes |= {"memory_bytes": sum(needed), "fits": sum(needed) <= machine.capacity}
+        stages.append(sizes | _spending(stage, stage_config, model, machine))
 
-    totals = {
-        key: sum(stage[key] for stage in stages) for key in stages[0] if key in ("steps", "tokens", "flops", "seconds")
-    }
-    hours = None if any(stage["hours"] is None for stage in stages) else sum(stage["hours"] for stage in stages)
-    totals |= {} if config.train.seconds else {"passes": plan.passes}
-    return {"parameters": parameters(model)} | totals | {"hours": hours, "stages": stages, "refusal": refusal}
+    totals: dict[str, Any] = {"parameters": parameters(model)}
+    for key in ("steps", "tokens", "flops", "seconds"):
+        if key in stages[0]:
+            totals[key] = sum(stage[key] for stage in stages)
+    if not config.train.seconds:
+        totals["passes"] = plan.passes
+    hours = [stage["hours"] for stage in stages]
+    return totals | {"hours": None if None in hours else sum(hours), "stages": stages, "refusal": refusal}
 
 
 def _spending(stage: Stage, config: RunConfig, model: Model, machine: Machine) -> dict[str, Any]:
@@ -122,23 +128,27 @@ def _spending(stage: Stage, config: RunConfig, model: Model, machine: Machine) -
     if peak is None:
         return spent | {"hours": None, "hours_from": None}
     speed = SHARE_OF_PEAK * peak
-    seconds, origin = flops / speed, "peak"
-    if (of_ops := _seconds_in_ops(config, model, machine.tuning_record)) is not None:
+    seconds = flops / speed
+    origin = "peak"
+    seconds_in_ops = _seconds_in_ops(config, model, machine.tuning_record)
+    if seconds_in_ops is not None:
         products = other_flops(model) + sum(map(projection_flops, model.mixers))
-        seconds, origin = stage.tokens * (of_ops + 3 * products / speed), "tune"
+        seconds = stage.tokens * (seconds_in_ops + 3 * products / speed)
+        origin = "tune"
     busy = min(machine.chips, train.batch * train.sequence_shards)
     return spent | {"hours": seconds * (4 / 3 if train.remat else 1) / busy / 3600, "hours_from": origin}
 
 
 def _seconds_in_ops(config: RunConfig, model: Model, folder: Path | None) -> float | None:
-    """For one token, as `tune` has timed them. None unless it has timed them all."""
+    """Returns the ops' time for one token, as `tune` has measured it, or None unless it has timed them all."""
     if folder is None:
         return None
     model = model if model.settings.dtype == config.model.dtype else Model.abstract(config)
     total = 0.0
     for name, choices in op_calls(config.on_any_device(), model, 1, ["train"]).items():
         for choice in choices:
-            if (seconds := record.seconds_a_token(folder, choice.call)) is None:
+            seconds = record.seconds_a_token(folder, choice.call)
+            if seconds is None:
                 return None
             total += config.layers.count(name) * seconds
     return total

@@ -5,7 +5,7 @@ from typing import Any
 import optax
 from flax import nnx
 
-from jaxattn.config.run import StepConfig, TrainConfig
+from jaxattn.config.train import StepConfig, TrainConfig
 from jaxattn.model.decoder import Model
 
 

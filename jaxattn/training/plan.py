@@ -16,7 +16,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxattn.config.run import RunConfig, TrainConfig
+from jaxattn.config.run import RunConfig
+from jaxattn.config.train import TrainConfig
 from jaxattn.data.batches import Sequences, apportion
 from jaxattn.data.corpus import Corpus
 from jaxattn.errors import InputError

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.config.run import RunConfig, TrainConfig
+from jaxattn.config.run import RunConfig
+from jaxattn.config.train import TrainConfig
 from jaxattn.data.batches import Sequences
 from jaxattn.data.context import share_beyond
 from jaxattn.errors import InputError

@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Any
 
-from jaxattn.checkpoints.run_folder import OF_SCORING, RunFolder
-from jaxattn.config.revisions import code_version
 from jaxattn.config.run import RunConfig
 from jaxattn.data.corpus import Corpus
 from jaxattn.evaluation.positions import spans
-from jaxattn.evaluation.probes import HeldOut, probe_named, run_probes
+from jaxattn.evaluation.probes import HeldOut, run_probes
 from jaxattn.evaluation.probes.far_context import far_context_gain
 from jaxattn.evaluation.probes.first_token import first_token_probes
 from jaxattn.evaluation.probes.needle import needle_grid
@@ -62,30 +60,6 @@ def final_scores(stage: RunConfig, corpus: Corpus, train_step: TrainStep, weight
     if train.probes:
         scores["probes"] = probe_scores("test", stage, corpus, train_step, weights)
     return scores
-
-
-def probe_versions(config: RunConfig) -> dict[str, str]:
-    """Returns the version of each probe's code. A name that no probe has is refused."""
-    return {name: code_version(probe_named(name)) for name in config.train.probes}
-
-
-def why_unfinished(folder: RunFolder, config: RunConfig, corpus: Corpus) -> str | None:
-    """Says what a run that has a result must do again. Checkpoints that were all deleted are not missed."""
-    record = folder.record()
-    checkpoints = folder.checkpoints()
-    if checkpoints.folder.exists() and any(checkpoints.folder.iterdir()):
-        problem = checkpoints.problem(record["plan"]["steps"])
-        if problem:
-            return problem
-    stored = folder.config().train
-    changed = [f"train.{key}" for key in OF_SCORING if getattr(stored, key) != getattr(config.train, key)]
-    if changed:
-        return f"{' and '.join(changed)} changed, so it is scored again"
-    if record.get("probes", {}) != probe_versions(config):
-        return "a probe's code changed, so it is scored again"
-    if record.get("scoring", "") != corpus.scoring:
-        return "other held-out tokens are scored now"
-    return None
 
 
 def _held_out(split: str, stage: RunConfig, corpus: Corpus, train_step: TrainStep, weights: Weights) -> HeldOut:

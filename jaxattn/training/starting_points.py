@@ -4,94 +4,164 @@ import logging
 import os
 from pathlib import Path
 
+from jaxattn.checkpoints.arrays import Damaged
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.loading import Source, find_source
+from jaxattn.checkpoints.loading import DataUnusable, Source, find_source
 from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder
-from jaxattn.config import presets
+from jaxattn.config import migrate, presets
 from jaxattn.config.data import OF_ANY_FILE
-from jaxattn.config.run import OPTIMIZERS, RunConfig
-from jaxattn.config.stages import OF_ROPE, with_rope
+from jaxattn.config.model import ROPE_KEYS
+from jaxattn.config.run import RunConfig
+from jaxattn.config.stages import with_rope
+from jaxattn.config.train import OPTIMIZERS, memory_left_to_fit
 from jaxattn.data.corpus import Corpus, load_corpus
 from jaxattn.errors import InputError
+from jaxattn.training.identity import unknown_start
+from jaxattn.training.metrics import metrics_until
+from jaxattn.training.plan import ResumePoint
 
 log = logging.getLogger(__name__)
 
 
+def resume_point(config: RunConfig) -> ResumePoint:
+    """Returns where the run that `train.continue_from` names has got to. It reads no checkpoint's arrays."""
+    if config.train.continue_from is None:
+        return ResumePoint()
+    folder = RunFolder.open(config.train.continue_from)
+    folder.check_continuable(config)
+    last_line = metrics_until(folder.path, folder.checkpoints().steps()[-1])[-1]
+    return ResumePoint.of(folder.record().plan, last_line)
+
+
+def start_digests(config: RunConfig, folder: RunFolder) -> dict[str, str | None]:
+    """Returns the digest of the weights that the run starts from. A run that has saved no longer needs them."""
+    record = folder.record() if folder.exists and folder.has_saved else None
+    try:
+        if config.train.continue_from:
+            earlier = RunFolder.open(config.train.continue_from)
+            # The earlier run may have trained on since.
+            step = record.plan["stages"][0]["begin"] if record and record.plan["stages"] else earlier.latest_step()
+            if step in earlier.checkpoints().steps():
+                return {"continued": earlier.checkpoints().weights_digest(step)}
+        elif config.train.start_from:
+            return {"fine-tuned": find_source(config.train.start_from).weights_digest()}
+    except (InputError, Damaged):  # if the weights are needed, loading them says what is wrong
+        pass
+    start = unknown_start(config)
+    if record and record.start and record.start.keys() == start.keys():
+        return record.start
+    return start
+
+
+def digest_if_readable(source: Source) -> str | None:
+    """Returns the digest of a model's weights, or None if they are not there, which loading them then explains."""
+    try:
+        return source.weights_digest()
+    except (InputError, Damaged):
+        return None
+
+
 def with_corpus(config: RunConfig, folder: RunFolder) -> tuple[RunConfig, Corpus]:
-    """A run that goes on with other text lists the earlier run's in `data.earlier`."""
-    if (earlier := config.train.continue_from) is None and config.train.start_from:
-        owner = folder if folder.exists and folder.has_saved else find_source(config.train.start_from)
-        return config, load_corpus(config.all_data, owner.tokenizer())
-    if earlier is None:
-        return config, load_corpus(config.all_data)
-    if folder.exists and folder.has_saved:  # the earlier run may be gone by now
+    """Loads the run's text. A run that goes on with other text gets the earlier run's in `data.earlier`."""
+    stored = folder.config_if_readable()
+    if stored:
+        asked = config.data.validation, config.data.test
+        held_out = migrate.held_out_sources((stored.data.validation, stored.data.test), asked)
+        config = config.replace(data=config.data.replace(**held_out))
+    is_resumed = folder.exists and folder.has_saved  # then the earlier model may be gone by now
+    if config.train.continue_from and is_resumed:
         if not config.data.earlier:
             config = config.replace(data=config.data.replace(earlier=folder.config().data.earlier))
         return config, load_corpus(config.all_data, folder.tokenizer())
-    source = find_source(RunFolder.open(earlier).path)
-    old, new = source.config.data, config.all_data
-    if old.tokenizer != new.tokenizer:
-        raise InputError(f"train.continue_from: {source.name} has data.tokenizer={old.tokenizer}, which it must keep")
-    if (corpus := load_corpus(new, source.tokenizer())).digests == RunFolder(source.name).record()["data"]:
+    if config.train.continue_from:
+        return _continuing(config, RunFolder.open(config.train.continue_from))
+    if config.train.start_from:
+        owner = folder if is_resumed else find_source(config.train.start_from)
+        return config, load_corpus(config.all_data, owner.tokenizer())
+    return config, load_corpus(config.all_data)
+
+
+def _continuing(config: RunConfig, earlier: RunFolder) -> tuple[RunConfig, Corpus]:
+    source = find_source(earlier.path)
+    tokenizer = source.config.data.tokenizer
+    if config.data.tokenizer != tokenizer:
+        raise InputError(f"train.continue_from: {source.name} has data.tokenizer={tokenizer}, which it must keep")
+    corpus = load_corpus(config.all_data, source.tokenizer())
+    if corpus.digests == {split: digest for split, digest in earlier.record().data.items() if digest}:
         return config, corpus
     try:
-        own, _ = source.own_corpus({"cache_dir": new.cache_dir})
-    except InputError as error:
-        log.warning("held-out text may have been trained on, since %s", str(error).partition("; if it has moved")[0])
+        trained_on, _ = source.own_corpus({"cache_dir": config.data.cache_dir})
+    except DataUnusable as error:
+        log.warning("held-out text may have been trained on, since %s", error.problem)
         return config, corpus
-    config = config.replace(data=config.data.replace(earlier=[*own.earlier, own.replace(earlier=[])]))
+    config = config.replace(data=config.data.replace(earlier=[*trained_on.earlier, trained_on.replace(earlier=[])]))
     return config, load_corpus(config.all_data, source.tokenizer())
 
 
 def names_a_model(config: presets.Config) -> bool:
-    """As opposed to an architecture or a YAML file."""
+    """Says whether `train` was given a model to fine-tune, and not an architecture or a YAML file."""
     if not isinstance(config, str | os.PathLike) or config in presets.preset_names("architecture"):
         return False
-    return Path(config, "run.json").expanduser().exists() or bool(
-        Pretrained.find(config) and not Path(config).is_file()
-    )
+    if Path(config, "run.json").expanduser().exists():
+        return True
+    return Pretrained.find(config) is not None and not Path(config).is_file()
 
 
-def fine_tuning(name: str | os.PathLike[str], overrides: presets.Overrides) -> RunConfig:
-    source, changes = find_source(name), presets.merged(overrides)
+def fine_tuning(
+    name: str | os.PathLike[str], overrides: presets.Overrides, defaults: presets.Tree | None = None
+) -> RunConfig:
+    """Returns the config that fine-tunes the model of that name."""
+    source = find_source(name)
+    changes = presets.merged(overrides)
     if not presets.sets_a_budget(changes):
         raise InputError(f"fine-tuning {source.name} needs a budget, such as train.steps=1000")
-    rope = {key: changes["model"].pop(key) for key in OF_ROPE if key in (changes.get("model") or {})}
+    rope = {key: changes["model"].pop(key) for key in ROPE_KEYS if key in presets.section(changes, "model")}
     for key, _ in presets.dotted(changes):
         if not key.startswith(("data", "train", "stages", "model.backend", "model.dtype")):
             raise InputError(f"fine-tuning can't change {key}; jaxattn retrofit converts a model's layers")
-    start = {"train": {"start_from": str(Path(source.name).resolve()) if Path(source.name).exists() else source.name}}
-    return RunConfig.parse(with_rope(presets.merge(going_on_from(source, changes), start), rope))
+    start_from = str(Path(source.name).resolve()) if Path(source.name).exists() else source.name
+    tree = presets.merge(going_on_from(source, changes, defaults), {"train": {"start_from": start_from}})
+    return RunConfig.parse(with_rope(tree, rope))
 
 
-def going_on_from(source: Source, changes: presets.Tree) -> presets.Tree:
-    """The config that trains a stored model further, with a fresh optimiser, at its last learning rate."""
-    data, train = changes["data"] if isinstance(changes.get("data"), dict) else {}, source.config.train
-    if "tokenizer" in data:
+def going_on_from(source: Source, changes: presets.Tree, defaults: presets.Tree | None = None) -> presets.Tree:
+    """Returns the config that trains a stored model further, with a fresh optimiser, at its last learning rate."""
+    data_changes = presets.section(changes, "data")
+    if "tokenizer" in data_changes:
         raise InputError("data.tokenizer can't be set: the model keeps its own")
-    fresh: presets.Tree = {"steps": 1, "dense_fraction": 0, "continue_from": None, "start_from": None}
-    fresh["sequence_shards"] = 1  # the earlier run's need not divide these devices, or this length
-    fresh["learning_rate"] = train.learning_rate * (train.final_rate_fraction or 0.1)
-    fresh |= {"optimizer": "adamw"} if train.optimizer not in OPTIMIZERS else {}
-    base = source.config.model_dump() | {"data": _data(source, data)}
-    base["data"] |= {"tokenizer": PUBLISHED_TOKENIZER} if source.text_files() else {}
-    return presets.layered(base, {"train": fresh}, changes)
+    base = source.config.model_dump() | {"data": _data_to_go_on_with(source, data_changes)}
+    if source.text_files():
+        base["data"]["tokenizer"] = PUBLISHED_TOKENIZER
+    train = source.config.train
+    fresh: presets.Tree = {
+        "steps": 1,
+        "dense_fraction": 0,
+        "continue_from": None,
+        "start_from": None,
+        "sequence_shards": 1,  # the earlier run's need not divide these devices, or this length
+        "learning_rate": train.learning_rate * (train.final_rate_fraction or 0.1),
+        "optimizer": train.optimizer if train.optimizer in OPTIMIZERS else "adamw",
+        "probes": [],  # they may need a plugin that isn't here
+    }
+    return presets.layered(base, {"train": fresh}, defaults or {}, changes, memory_left_to_fit(changes))
 
 
-def _data(source: Source, changes: presets.Tree) -> presets.Tree:
-    """A run keeps its held-out text, since any other may be text that it was trained on."""
+def _data_to_go_on_with(source: Source, changes: presets.Tree) -> presets.Tree:
+    """Returns the `data` section. A run keeps its held-out text, since any other may be text that it trained on."""
+    cache = {key: changes[key] for key in changes if key == "cache_dir"}
     if not changes.keys() & {"source", "mix"}:
-        if source.test_digest is None:
+        if source.spec is None:
             raise InputError(f"{source.name} has no training text of its own; name some with --data")
-        return source.own_corpus({key: changes[key] for key in changes if key == "cache_dir"})[0].model_dump()
-    new = source.config.data.model_dump(include={"tokenizer", "held_out", "overlap_bytes", *OF_ANY_FILE})
-    if source.test_digest is None:
-        return new
+        return source.own_corpus(cache)[0].model_dump()
+    data = source.config.data.model_dump(include={"tokenizer", "held_out", "overlap_bytes", *OF_ANY_FILE})
+    if source.spec is None:
+        return data
     try:
-        own, _ = source.own_corpus({key: changes[key] for key in changes if key == "cache_dir"})
-    except InputError as error:
-        log.info("The held-out text comes from the new data, since %s", str(error).partition("; if it has moved")[0])
-        return new
-    earlier = [each.model_dump() for each in (*own.earlier, own.replace(earlier=[]))]
-    is_kept = not changes.keys() & {"validation", "test"}
-    return new | own.model_dump(include={"validation", "test"}) | {"earlier": earlier, "keep_held_out": is_kept}
+        trained_on, _ = source.own_corpus(cache)
+    except DataUnusable as error:
+        log.info("The held-out text comes from the new data, since %s", error.problem)
+        return data
+    data |= trained_on.model_dump(include={"validation", "test"})
+    data["earlier"] = [earlier.model_dump() for earlier in (*trained_on.earlier, trained_on.replace(earlier=[]))]
+    data["keep_held_out"] = not changes.keys() & {"validation", "test"}
+    return data

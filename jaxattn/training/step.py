@@ -14,7 +14,8 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt32
 
 from jaxattn.config.model import ModelConfig
-from jaxattn.config.run import CUSTOM, RunConfig, StepConfig
+from jaxattn.config.run import RunConfig
+from jaxattn.config.train import CUSTOM, StepConfig
 from jaxattn.errors import InputError
 from jaxattn.evaluation.score import Scorer
 from jaxattn.layers.mixer import MIXERS, Phase

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxattn.checkpoints.arrays import CheckpointWriter, Damaged
 from jaxattn.checkpoints.loading import find_source
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config.run import RunConfig
-from jaxattn.config.stages import without_stage
+from jaxattn.config.spec import RunSpec
 from jaxattn.data.corpus import Corpus
 from jaxattn.errors import InputError
 from jaxattn.layers.mixer import Phase
@@ -26,12 +26,14 @@ from jaxattn.runtime.compilation_cache import kept_on_disk
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
-from jaxattn.training.custom_optimizer import Optimizer
+from jaxattn.training.custom_optimizer import Optimizer, schedule_fingerprint
 from jaxattn.training.forecast import Work, seconds_left
+from jaxattn.training.identity import check_hosts_agree, digests_of, why_scored_again, why_trained_again
 from jaxattn.training.loop import Loop
 from jaxattn.training.metrics import NOTHING_SPENT, Callback, Line, MetricsLog, metrics_until
 from jaxattn.training.plan import Plan, ResumePoint, Stage, make_plan, stored_plan
-from jaxattn.training.scores import final_scores, probe_versions, try_probes, why_unfinished
+from jaxattn.training.scores import final_scores, try_probes
+from jaxattn.training.starting_points import resume_point
 from jaxattn.training.step import State, shared_train_step
 
 log = logging.getLogger(__name__)
@@ -40,18 +42,13 @@ log = logging.getLogger(__name__)
 _TIMED_SHARE = 0.03
 
 
-def earlier_run(config: RunConfig) -> ResumePoint:
-    if config.train.continue_from is None:
-        return ResumePoint()
-    folder = RunFolder.open(config.train.continue_from)
-    folder.check_continuable(config)
-    if folder.result() and (problem := folder.checkpoints().problem(folder.plan()["steps"])):
-        raise Damaged(f"train.continue_from: {problem}; train that run again first")
-    return ResumePoint.of(folder.plan(), metrics_until(folder.path, folder.checkpoints().steps()[-1])[-1])
-
-
 class Trainer:
-    """Making one checks all that can be checked; nothing is compiled or written until `run`."""
+    """Trains one run. Making one checks all that can be checked; nothing is compiled or written until `run`.
+
+    Args:
+        optimizer: One that was given in Python. The config's `train.optimizer` is then its `name_for`.
+        start: The digest of the weights that the run starts from, as `start_digests` gives it.
+    """
 
     def __init__(
         self,
@@ -60,25 +57,31 @@ class Trainer:
         out: str | os.PathLike[str],
         devices: Devices | None = None,
         optimizer: Optimizer | None = None,
+        start: Mapping[str, str | None] | None = None,
     ) -> None:
-        self.config = config = config.with_vocab_size(corpus.tokenizer.vocab_size)
-        self.corpus, self.folder, stages = corpus, RunFolder(out), config.stage_configs
-        settings = {key: value for key, value in config.flat().items() if not without_stage(key).startswith("data.")}
-        digests = {f"the digest of the {split} data": digest for split, digest in corpus.digests.items()}
-        hosts.check_agreed(settings | digests | {"the scoring": corpus.scoring, "train.continue_from": None})
-        meshes = [(devices or Devices()).with_sequence_shards(each.train.sequence_shards) for each in stages]
-        self.folder.check_resumable(config, corpus)
-        self._is_resumed = self.folder.holds(config, corpus)
-        self._probe_versions = probe_versions(config)
+        config = config.with_vocab_size(corpus.tokenizer.vocab_size)
+        stages = config.stage_configs
+        self.config = config
+        self.corpus = corpus
+        self.folder = RunFolder(out)
+        self._optimizer = optimizer
+        schedule = None if optimizer is None else schedule_fingerprint(optimizer, Model.abstract(config))
+        self.spec = RunSpec(config, digests_of(config, corpus, start, schedule))
+        check_hosts_agree({"run": self.spec})
+        self._meshes = [(devices or Devices()).with_sequence_shards(stage.train.sequence_shards) for stage in stages]
+        self.folder.check_resumable(self.spec)
+        self._is_resumed = self.folder.holds(self.spec)
+
         preflight.check_hardware(config)
-        for stage, mesh in zip(stages, meshes, strict=True):
+        for stage, mesh in zip(stages, self._meshes, strict=True):
             memory.check_estimate(stage, mesh)
         self.model = Model.abstract(config)
-        self._meshes = meshes
-        self._optimizer = optimizer
         self.choose_backends({})
-        self._earlier = ResumePoint() if self.folder.checkpoints().steps() else earlier_run(config)
-        self.plan = self._stored_plan() or make_plan(config, self.model, corpus, self._earlier)
+        self._resume_point = ResumePoint()
+        if config.train.continue_from and not self.folder.checkpoints().steps():
+            self._resume_point = resume_point(config)
+            _check_is_sound(RunFolder(config.train.continue_from))
+        self.plan = self._stored_plan() or make_plan(config, self.model, corpus, self._resume_point)
         corpus.sequences("test", stages[-1].train)  # a task refuses a length that doesn't suit it
         self.warnings = preflight.span_warnings(config, [stage.sequences for stage in self.plan.stages])
 
@@ -94,21 +97,19 @@ class Trainer:
 
     def _known_verdicts(self) -> record.Verdicts:
         """Returns what tuning has found, now or when this run began."""
-        stored = self.folder.record().get("tuning", {}) if self._is_resumed else {}
+        stored = self.folder.record().tuning if self._is_resumed else {}
         kept = stored["verdicts"] if stored.get("setting") == record.setting() else {}
         # A CPU repeats its bits, and another tile size would round differently. Elsewhere the latest findings count.
         return record.read_all() | kept if jax.default_backend() == "cpu" else kept | record.read_all()
 
     def work_left(self) -> Work:
-        steps_done = 0
-        if self._is_resumed:
-            steps_done = self.plan.steps if self.folder.result() else max(self.folder.checkpoints().steps(), default=0)
+        steps_done = self.folder.latest_step() if self._is_resumed else 0
         return Work([self.config], seconds_left(self.plan, steps_done))
 
     def _stored_plan(self) -> Plan | None:
-        if not self.folder.holds(self.config, self.corpus):
+        if not self.folder.holds(self.spec):
             return None
-        return stored_plan(self.config, self.model, self.corpus, self.folder.plan())
+        return stored_plan(self.config, self.model, self.corpus, self.folder.record().plan)
 
     def run(
         self, *callbacks: Callback, initial: Callable[[], Weights] | None = None, caption: str | None = None
@@ -122,7 +123,7 @@ class Trainer:
         """
         earlier_result = hosts.run_on_process_zero(self.folder.result)
         if earlier_result:
-            reason = why_unfinished(self.folder, self.config, self.corpus)
+            reason = why_trained_again(self.folder) or why_scored_again(self.folder, self.spec)
             if not reason:
                 log.info("%s has already finished", self.folder.path)
                 return earlier_result
@@ -132,7 +133,7 @@ class Trainer:
             stack.enter_context(record.pinned(self._verdicts))
             if jax.process_count() == 1:  # hosts compile in step, and hang if only some find a program on their disk
                 stack.enter_context(kept_on_disk())
-            hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claimed(self.config, self.corpus)))
+            hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claimed(self.spec)))
             progress = stack.enter_context(Progress(caption or self.folder.path.name))
             progress.update(0, None, "compiling", milestone=False)
             self._settle_plan()
@@ -165,7 +166,7 @@ class Trainer:
             seconds = [
                 {phase: self._seconds_a_step(stage, phase) for phase in self.model.phases} for stage in self.plan.stages
             ]
-            self.plan = make_plan(self.config, self.model, self.corpus, self._earlier, seconds)
+            self.plan = make_plan(self.config, self.model, self.corpus, self._resume_point, seconds)
 
     def _seconds_a_step(self, stage: Stage, phase: Phase) -> float:
         """Times the stage's first step, on a model that is then thrown away."""
@@ -192,7 +193,7 @@ class Trainer:
         start = self.config.train.continue_from or self.config.train.start_from
         if start and not self.folder.has_saved:
             hosts.run_on_process_zero(lambda: self.folder.keep_text_files(find_source(start).text_files()))
-        hosts.run_on_process_zero(lambda: self.folder.describe(self.config, self.corpus, self._facts()))
+        hosts.run_on_process_zero(lambda: self.folder.describe(self.spec, self.corpus.tokenizer, **self._facts()))
         checkpoints.tidy()
 
     def _facts(self) -> dict[str, Any]:
@@ -200,7 +201,6 @@ class Trainer:
             "plan": self.plan.decisions,
             "devices": str(self._train_steps[0].devices),
             "backends": self.backends,
-            "probes": self._probe_versions,
             "tuning": {"setting": record.setting(), "verdicts": self._verdicts},
             "versions": {name: version(name) for name in ("jaxattn", "jax", "flax", "optax", "orbax-checkpoint")},
         }
@@ -208,26 +208,31 @@ class Trainer:
     def _latest(
         self, checkpoints: CheckpointWriter, initial: Callable[[], Weights] | None, had_finished: bool
     ) -> tuple[State, list[Line]]:
-        """The state to go on from, and the log of the steps that led to it."""
+        """Returns the state to go on from, and the log of the steps that led to it."""
+        train = self.config.train
         train_step = self._train_steps[0]
-        shapes, folder = train_step.shapes._asdict(), self.folder
+        shapes = train_step.shapes._asdict()
+        folder = self.folder
         try:
-            found = checkpoints.restore_latest(**shapes)
+            latest = checkpoints.restore_latest(**shapes)
         except Damaged as error:
             if not had_finished:
                 raise Damaged(f"{error}; to start afresh, move that folder away") from None
-            found = None
-        if found is None and self.config.train.continue_from:
-            folder = RunFolder.open(self.config.train.continue_from)
-            found = folder.checkpoints().restore_latest(**shapes)
-            if found and found[0] >= self.plan.steps:
+            latest = None
+        if latest is None and train.continue_from:
+            folder = RunFolder.open(train.continue_from)
+            latest = folder.checkpoints().restore_latest(**shapes)
+            if latest and latest[0] >= self.plan.steps:
                 raise InputError(f"{folder.path} has already done the {self.plan.steps} steps of {self.folder.path}")
-        if found is None and self.config.train.start_from:
-            initial = find_source(self.config.train.start_from).load().weights
-        if found is None:
-            return train_step.start_from(initial()) if initial else train_step.start(self.config.train.seed), []
-        log.info("Resuming %s after step %d of %d", folder.path, found[0], self.plan.steps)
-        return State(**found[1]), metrics_until(folder.path, found[0])
+        if latest:
+            step, state = latest
+            log.info("Resuming %s after step %d of %d", folder.path, step, self.plan.steps)
+            return State(**state), metrics_until(folder.path, step)
+        if train.start_from:
+            return train_step.start_from(find_source(train.start_from).load().weights()), []
+        if initial:
+            return train_step.start_from(initial()), []
+        return train_step.start(train.seed), []
 
     def _train(
         self,
@@ -263,20 +268,31 @@ class Trainer:
         return state, last_line
 
     def _spent(self, last: Line) -> dict[str, Any]:
-        def by_stage() -> list[Line]:
-            lines = [NOTHING_SPENT, *metrics_until(self.folder.path, last["step"])]
-            return [
-                {"length": stage.sequences.length, "steps": stage.end - stage.begin}
-                | {key: lines[stage.end][key] - lines[stage.begin][key] for key in ("tokens", "flops", "seconds")}
-                for stage in self.plan.stages
-            ]
-
-        return {
+        spent = {
             "seed": self.config.train.seed,
             "learning_rate": self.config.train.learning_rate,
             "parameters": parameters(self.model),
             "steps": last["step"],
-            **{key: last[key] for key in ("tokens", "flops", "seconds")},
+            "tokens": last["tokens"],
+            "flops": last["flops"],
+            "seconds": last["seconds"],
             "tokens_per_second": last["tokens"] / last["seconds"],
-            **({"stages": hosts.run_on_process_zero(by_stage)} if self.config.stages else {}),
         }
+        if self.config.stages:
+            spent["stages"] = hosts.run_on_process_zero(self._spent_by_stage)
+        return spent
+
+    def _spent_by_stage(self) -> list[Line]:
+        lines = [NOTHING_SPENT, *metrics_until(self.folder.path, self.plan.steps)]
+        stages = []
+        for stage in self.plan.stages:
+            spent = {key: lines[stage.end][key] - lines[stage.begin][key] for key in ("tokens", "flops", "seconds")}
+            stages.append({"length": stage.sequences.length, "steps": stage.end - stage.begin} | spent)
+        return stages
+
+
+def _check_is_sound(earlier: RunFolder) -> None:
+    """Refuses to continue a finished run from any checkpoint but its last."""
+    problem = earlier.checkpoints().problem(earlier.latest_step()) if earlier.result() else None
+    if problem:
+        raise Damaged(f"train.continue_from: {problem}; train that run again first")

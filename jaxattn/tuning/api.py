@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from jaxattn.ablation.config import is_ablation, read_ablation
-from jaxattn.config.presets import Config, Overrides, given_keys
+from jaxattn.config.presets import Config, Overrides
 from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.errors import InputError, RunError
 from jaxattn.layers.mixer import MIXERS
@@ -62,13 +62,10 @@ def tune(
     """
     limits = _Limits.parse({"compile_limit": compile_limit, "run_limit": run_limit}).model_dump()
     if is_ablation(config):
-        ablation = read_ablation(config, overrides)
-        configs = ablation.run_configs
-        given = ablation.given
+        configs = read_ablation(config, overrides).run_configs
     else:
         configs = [read_run_config(config, overrides)]
-        given = given_keys(config, overrides)
-    chip, choices = survey([each.on_any_device() for each in configs], given)
+    chip, choices = survey([each.on_any_device() for each in configs])
     with recording_tuner(chip, choices, again=again, **limits) as tuner:
         tuner.search()
     log.info("The record for %s is in %s", chip.setting["chip"], record.folder_of(chip.setting))
@@ -82,14 +79,14 @@ def tune(
     return rows
 
 
-def survey(configs: Sequence[RunConfig], given: set[str]) -> tuple[Chip, list[Choice]]:
+def survey(configs: Sequence[RunConfig]) -> tuple[Chip, list[Choice]]:
     """Finds the chip and the calls to tune. If the devices are still free, another process looks, and they stay so."""
     if hosts.devices_are_open():
-        row = next(_trace(configs, given, set()))
+        row = next(_trace(configs, set()))
     else:
         configs = [part for part in map(_importable_part, configs) if part]
         modules = {MIXERS[config.mixer(name).kind].__module__ for config in configs for name in config.mixers}
-        (row,) = in_turn([functools.partial(_trace, configs, given, modules)], 1, 600, 600)
+        (row,) = in_turn([functools.partial(_trace, configs, modules)], 1, 600, 600)
     if "refused" in row:
         raise InputError(row["refused"])
     if "problem" in row:
@@ -111,20 +108,20 @@ def _importable_part(config: RunConfig) -> RunConfig | None:
     return config.replace(mixers=mixers, pattern=pattern) if pattern else None
 
 
-def _trace(configs: Sequence[RunConfig], given: set[str], modules: set[str]) -> Iterator[Row]:
+def _trace(configs: Sequence[RunConfig], modules: set[str]) -> Iterator[Row]:
     for module in modules:  # a plugin's mixers
         importlib.import_module(module)
     try:
-        choices = calls_to_tune([_as_it_would_train(config, given) for config in configs])
+        choices = calls_to_tune([_as_it_would_train(config) for config in configs])
     except InputError as error:
         yield {"refused": str(error)}
     else:
         yield {"chip": Chip.here(), "choices": choices}
 
 
-def _as_it_would_train(config: RunConfig, given: set[str]) -> RunConfig:
+def _as_it_would_train(config: RunConfig) -> RunConfig:
     """Fits the run to this machine's memory, which decides its micro-batch."""
     if config.model.vocab_size is None:
         # Asking the tokenizer could mean training it, on text that needn't be here.
         config = config.with_vocab_size(256 if config.data.tokenizer == "bytes" else _USUAL_VOCABULARY)
-    return memory.fitted_here(config, given, quiet=True)
+    return memory.fitted_here(config, quiet=True)

@@ -7,11 +7,16 @@ import random
 
 import pytest
 
+from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
+from jaxattn.ablation.results import RunResult
 from jaxattn.ablation.runner import Ablation
+from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.cli.arguments import parse_overrides
-from jaxattn.config import presets
+from jaxattn.config.spec import RunSpec
 from jaxattn.model.decoder import Model
+from jaxattn.runtime.files import write_json
+from jaxattn.training.identity import digests_of
 from jaxattn.training.loop import Diverged
 
 TINY = (
@@ -50,11 +55,9 @@ class Pretender:
 
     def _run(self, config, corpus, out, on_line, caption):
         self.trained.append(out.name)
-        record = {"format_version": 1, "data": corpus.digests, "devices": "1 x abacus", "versions": {"jax": "0.0"}}
-        record |= {"scoring": corpus.scoring, "plan": {"steps": 2}}
-        record["backends"] = [{"mixer": "any", "op": "attention", "backend": "beads", "reason": "at hand"}]
-        (out / "config.yaml").write_text(presets.to_yaml(config.model_dump()))
-        (out / "run.json").write_text(json.dumps(record))
+        backends = [{"mixer": "any", "op": "attention", "backend": "beads", "reason": "at hand"}]
+        facts = {"plan": {"steps": 2}, "devices": "1 x abacus", "versions": {"jax": "0.0"}, "backends": backends}
+        RunFolder(out).describe(RunSpec(config, digests_of(config, corpus)), corpus.tokenizer, **facts)
         self.before(out.name, config)
         if config.train.learning_rate >= 1:
             raise Diverged("the loss is not finite")
@@ -73,8 +76,8 @@ class Pretender:
         result["first_token_mass"] = [0.25, None]
         if metric != "accuracy":
             result |= {"far_context_gain": 0.2, "far_context_gain_error": 0.001}
-        (out / ".result").write_text(json.dumps(result | {metric: test, f"validation_{metric}": validation}))
-        (out / ".result").rename(out / "result.json")
+        result |= {metric: test, "validation_loss": validation, f"validation_{metric}": validation}
+        write_json(out / "result.json", RunResult(**result).model_dump(exclude_unset=True))
 
 
 @pytest.fixture(scope="session")
@@ -102,5 +105,6 @@ def pretender(monkeypatch, models):
 def ablation(tiny, tmp_path, pretender):
     """Makes an ablation of `full` and `window` in one folder, with more overrides."""
     return lambda *overrides: Ablation(
-        read_ablation("default", parse_overrides([*tiny, "arms=full,window", *overrides])), tmp_path / "out"
+        resolve_study(read_ablation("default", parse_overrides([*tiny, "arms=full,window", *overrides]))),
+        tmp_path / "out",
     )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxattn.ablation.arms import plan_arms
+from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
 from jaxattn.ablation.differences import differences
 from jaxattn.cli import main
@@ -15,7 +15,7 @@ from jaxattn.model.decoder import Model
 @pytest.fixture(scope="module")
 def default(tiny):
     """The default ablation, but for its text."""
-    (arms,) = plan_arms(read_ablation("default", parse_overrides([*tiny[2:], "train.flops=1e11"])))
+    (arms,) = resolve_study(read_ablation("default", parse_overrides([*tiny[2:], "train.flops=1e11"]))).comparisons
     return arms
 
 
@@ -33,7 +33,7 @@ def test_arms_have_equal_parameters_by_their_mlps_alone(default):
 
 def test_an_arm_without_mlps_is_matched_by_depth_and_left_out_if_that_misses(ablation):
     planned = ablation("arms=full,mamba2", "faithful=true", "model.depth=2")
-    ((full, mamba),) = planned.comparisons
+    ((full, mamba),) = planned.study.comparisons
     each = parameters(mamba.model) - parameters(Model.abstract(mamba.config.replace(model=full.config.model)))
     each /= mamba.config.model.depth - 2
     assert 0.02 * parameters(full.model) < abs(parameters(mamba.model) - parameters(full.model)) <= each / 2
@@ -73,7 +73,7 @@ def test_what_still_differs_is_listed(default):
 def test_a_mistake_in_the_last_arm_is_found_before_any_trains(tiny, tmp_path, overrides, message):
     (tmp_path / "a.yaml").write_text("arms: [full, window]")
     with pytest.raises(InputError, match=message):
-        plan_arms(read_ablation(str(tmp_path / "a.yaml"), parse_overrides([*tiny, *overrides])))
+        resolve_study(read_ablation(str(tmp_path / "a.yaml"), parse_overrides([*tiny, *overrides])))
 
 
 @pytest.mark.parametrize("name", presets.preset_names("ablation"))
@@ -98,7 +98,7 @@ def test_a_shipped_ablation_can_be_planned(name, tiny, tmp_path, capsys):
 
 
 def test_a_mixer_that_outweighs_the_recall_model_is_still_tested(tiny):
-    _, (_, mamba) = plan_arms(
+    _, (_, mamba) = resolve_study(
         read_ablation("default", parse_overrides([*tiny[-2:], "arms=full,mamba2", "train.flops=1e10"]))
-    )
+    ).comparisons
     assert mamba.is_recall and mamba.unfair is None

@@ -10,9 +10,10 @@ import threading
 
 import pytest
 
+from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
-from jaxattn.ablation.folder import folder_name
 from jaxattn.ablation.runner import Ablation
+from jaxattn.ablation.study import folder_name
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError, RunError
 from jaxattn.layers.mixer import MIXERS
@@ -67,7 +68,7 @@ def test_a_change_to_a_mixers_source_or_its_bases_redoes_its_runs_alone(pretende
     monkeypatch.setitem(MIXERS, "mine", MIXERS.pop("mine"))  # so that it is taken out afterwards
 
     def ablation():
-        return Ablation(read_ablation(str(tmp_path / "a.yaml"), parse_overrides(tiny)), tmp_path / "out")
+        return Ablation(resolve_study(read_ablation(str(tmp_path / "a.yaml"), parse_overrides(tiny))), tmp_path / "out")
 
     assert retrained(ablation, pretender) == ["full", "mine"]
     for file in (tmp_path / "my_mixer.py", tmp_path / "my_base.py"):

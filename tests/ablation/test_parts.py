@@ -7,8 +7,10 @@ import pytest
 
 import jaxattn
 from jaxattn.ablation import summary
+from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
 from jaxattn.ablation.outputs import as_latex, as_markdown
+from jaxattn.ablation.results import Results
 from jaxattn.ablation.runner import Ablation
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
@@ -19,7 +21,7 @@ from tests.ablation.test_protocol import ranking
 def part(tiny, tmp_path, pretender):
     def run(folder, only, *overrides):
         config = read_ablation("default", parse_overrides([*tiny, "arms=full,window,linear", *overrides]))
-        return Ablation(config, tmp_path / folder, only).run()
+        return Ablation(resolve_study(config), tmp_path / folder, only).run()
 
     return run
 
@@ -57,7 +59,7 @@ def test_unfinished_runs_are_named_and_arms_are_ranked_on_the_seeds_that_all_hav
     shutil.copytree(tmp_path / "a", tmp_path / "copy")
     results = jaxattn.report([tmp_path / "a", tmp_path / "copy"], tmp_path / "joined")
     assert {name: arm["seeds"] for name, arm in ranking(results).items()} == {"full": [0], "window": [0]}
-    assert summary.problems(results) == ["linear is not ranked: it is at step 2 of 2."]
+    assert summary.problems(Results(**results)) == ["linear is not ranked: it is at step 2 of 2."]
 
 
 def test_an_arms_model_does_not_depend_on_its_company(ablation):

@@ -7,8 +7,10 @@ import jax
 import pytest
 
 from jaxattn.ablation import summary
-from jaxattn.ablation.arms import plan_arms
+from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
+from jaxattn.ablation.preview import runs_table
+from jaxattn.ablation.results import Results
 from jaxattn.ablation.verdict import verdict
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
@@ -35,20 +37,22 @@ def test_a_sweep_chooses_each_arms_rate_then_trains_fresh_seeds(ablation, preten
         (arm["learning_rate"], arm["rate_on_edge"], arm["seeds"], arm["mean"]) for arm in ranking(results).values()
     ]
     assert found == [(0.01, False, [1, 2], 6.5), (0.1, True, [1, 2], 6.5)]
-    assert summary.problems(results) == ["The best learning rate for window is on the sweep's edge; add a higher one."]
-    assert verdict(results["comparisons"][0]).endswith("The scores of full and window can't be told apart.")
+    assert summary.problems(Results(**results)) == [
+        "The best learning rate for window is on the sweep's edge; add a higher one."
+    ]
+    assert verdict(Results(**results).comparisons[0]).endswith("The scores of full and window can't be told apart.")
 
 
 def test_an_arm_with_one_rate_stays_paired_with_those_that_sweep(tiny, tmp_path, pretender):
     (tmp_path / "a.yaml").write_text("arms: {full: , window: {learning_rates: [0.01, 0.1]}}\nseeds: 2")
-    (arms,) = plan_arms(read_ablation(str(tmp_path / "a.yaml"), parse_overrides(tiny)))
+    (arms,) = resolve_study(read_ablation(str(tmp_path / "a.yaml"), parse_overrides(tiny))).comparisons
     assert [(len(arm.sweep), list(arm.seeds)) for arm in arms] == [(0, [1, 2]), (2, [1, 2])]
 
 
 def test_a_task_is_ranked_by_accuracy(ablation, pretender):
     pretender.scores = lambda config: (config.train.learning_rate, 0.9 if config.architecture == "window" else 0.2)
     results = ablation("data.source=mqar", "data.task={pairs: 4, vocab_size: 256}", "learning_rates=0.01,0.1").run()
-    header, rows = summary.ranking(results["comparisons"][0])
+    header, rows = summary.ranking(Results(**results).comparisons[0])
     assert [row[:3] for row in (header, *rows)] == [
         ["arm", "accuracy %", "learning rate"],
         ["window", "90.0", "0.1 (edge)"],
@@ -59,20 +63,20 @@ def test_a_task_is_ranked_by_accuracy(ablation, pretender):
 
 def test_the_table_has_intervals_gaps_and_ties(ablation):
     results = ablation("arms=window,full,linear", "seeds=3").run()
-    header, rows = summary.ranking(results["comparisons"][0])
+    header, rows = summary.ranking(Results(**results).comparisons[0])
     assert [row[:4] for row in (header, *rows)] == [
         ["arm", "bits/byte", "gap to 1", "tied with"],
         ["1. full", "3.100 ± 0.248", "", ""],
         ["2. window", "3.200 ± 0.248", "+0.100 ± 0.000", "3"],
         ["3. linear", "3.200 ± 0.248", "+0.100 ± 0.000", "2"],
     ]
-    assert verdict(results["comparisons"][0]).startswith("Choose among full and window, which no arm beats")
+    assert verdict(Results(**results).comparisons[0]).startswith("Choose among full and window, which no arm beats")
 
 
 def test_a_rate_that_diverges_is_no_failure_and_is_not_tried_again(ablation, pretender):
     results = ablation("learning_rates=0.001,0.01,1").run()
     assert [run["folder"] for run in results["failed"]] == ["full_lr-1", "window_lr-1"]
-    assert not summary.problems(results) and not summary.failures(results)
+    assert not summary.problems(Results(**results)) and not summary.failures(Results(**results))
     assert ranking(results)["full"]["sweep"][-1] == {"learning_rate": 1, "validation": None}
     pretender.trained.clear()
     assert ablation("learning_rates=0.001,0.01,1").run() == results and not pretender.trained
@@ -81,8 +85,8 @@ def test_a_rate_that_diverges_is_no_failure_and_is_not_tried_again(ablation, pre
 @pytest.mark.parametrize("rates", ["1", "1,2"])
 def test_when_every_arm_diverges_the_results_say_so(ablation, rates):
     results = ablation(f"learning_rates={rates}").run()
-    assert verdict(results["comparisons"][0]) == "No arm finished."
-    assert "full (learning rate 1, seed 0) diverged: the loss is not finite" in summary.problems(results)
+    assert verdict(Results(**results).comparisons[0]) == "No arm finished."
+    assert "full (learning rate 1, seed 0) diverged: the loss is not finite" in summary.problems(Results(**results))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,9 @@ def test_an_arm_out_of_memory_is_reported_and_tried_again_next_time(ablation, pr
     pretender.before = before
     results = ablation("seeds=2").run()
     assert pretender.trained == ["full", "window", "window_seed-1"] and list(ranking(results)) == ["window"]
-    assert summary.failures(results) and all("memory" in line for line in summary.problems(results))
+    assert summary.failures(Results(**results)) and all(
+        "memory" in line for line in summary.problems(Results(**results))
+    )
     pretender.before = lambda name, config: None
     assert list(ranking(ablation("seeds=2").run())) == ["full", "window"]
 
@@ -134,7 +140,7 @@ def test_too_many_passes_over_a_mix_name_the_source_that_runs_short(tiny, tmp_pa
         settings.append(f"data.mix.{name}.source={tmp_path / name}")
     (tmp_path / "a.yaml").write_text("arms: [full, window]")
     with pytest.raises(InputError, match="passes over the source 'books'"):
-        plan_arms(read_ablation(str(tmp_path / "a.yaml"), parse_overrides([*settings, "train.flops=1e11"])))
+        resolve_study(read_ablation(str(tmp_path / "a.yaml"), parse_overrides([*settings, "train.flops=1e11"])))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +155,7 @@ def test_too_many_passes_over_a_mix_name_the_source_that_runs_short(tiny, tmp_pa
 def test_an_arm_that_cannot_be_judged_fairly_is_not_ranked(ablation, pretender, overrides, reason):
     results = ablation(*overrides).run()
     assert list(ranking(results)) == pretender.trained == ["full"]
-    assert [reason in line for line in summary.problems(results)] == [True]
+    assert [reason in line for line in summary.problems(Results(**results))] == [True]
 
 
 def test_an_arm_that_loses_a_seed_is_not_ranked(ablation, pretender):
@@ -160,7 +166,7 @@ def test_an_arm_that_loses_a_seed_is_not_ranked(ablation, pretender):
     pretender.before = before
     results = ablation("seeds=4").run()
     assert list(ranking(results)) == ["window"]
-    assert summary.problems(results)[0].startswith("full is not ranked: only 3 of its 4 seeds finished")
+    assert summary.problems(Results(**results))[0].startswith("full is not ranked: only 3 of its 4 seeds finished")
 
 
 def test_a_label_has_the_real_window(ablation):
@@ -179,7 +185,7 @@ def test_a_speed_is_shown_only_under_the_setting_that_made_it(ablation, pretende
     assert pretender.trained == ["full", "full_backend-reference"]
     assert all(run["config"]["model"]["backend"] in run["name"] for run in results["runs"])
     results = ablation("arms=full", "grid.model.backend=xla", "train.remat=true").run()
-    assert "The speed of full (backend=xla) was measured with train.remat=False." in summary.notes(results)
+    assert "The speed of full (backend=xla) was measured with train.remat=False." in summary.notes(Results(**results))
 
 
 def test_a_dry_run_refuses_what_the_run_would_and_the_corrected_command_runs(ablation, pretender, monkeypatch):
@@ -194,10 +200,9 @@ def test_a_dry_run_refuses_what_the_run_would_and_the_corrected_command_runs(abl
     assert len(ranking(ablation().run())) == 2
 
 
-@pytest.mark.parametrize("name", ["results.json", "report.html", "results.csv", "full/mixers.json"])
-def test_nothing_of_the_users_is_overwritten(ablation, tmp_path, name):
-    ablation("arms=window").run()
-    (path := tmp_path / "out" / name).parent.mkdir(exist_ok=True)
+@pytest.mark.parametrize("name", ["results.json", "report.html", "results.csv", "study.json", "full/arm.json"])
+def test_a_folder_with_somebody_elses_files_is_refused(ablation, tmp_path, name):
+    (path := tmp_path / "out" / name).parent.mkdir(parents=True)
     path.write_text('{"mine": 1}')
     with pytest.raises(InputError, match=f"has a {name} that no ablation wrote"):
         ablation()
@@ -224,7 +229,7 @@ def test_the_csv_has_a_row_for_each_run_of_each_comparison(ablation, tmp_path):
 def test_a_preview_lists_the_runs_and_writes_nothing(ablation, tmp_path):
     def shown(*overrides):
         planned = ablation("arms=full", *overrides)
-        (header, rows), total = summary.plan(planned.preview()["runs"])
+        (header, rows), total = runs_table(planned.preview()["runs"])
         return [dict(zip(header, row, strict=True)) for row in rows], total, planned.arms[0]
 
     rows, total, arm = shown("learning_rates=0.01,0.1", "seeds=2", "train.steps=1000", "train.flops=null")

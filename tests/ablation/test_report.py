@@ -9,6 +9,7 @@ from matplotlib import image
 
 from jaxattn.ablation import summary
 from jaxattn.ablation.report import render_report
+from jaxattn.ablation.results import Results
 from jaxattn.evaluation import plots
 
 
@@ -39,7 +40,7 @@ def page_of(ablation):
 
 
 def page_from(results, ablation):
-    return Page(render_report(results, ablation.infos)[0])
+    return Page(render_report(Results(**results), ablation.study.comparisons)[0])
 
 
 @pytest.fixture
@@ -139,13 +140,15 @@ def test_speeds_are_given_with_their_chip_and_backends(ablation):
 
     full, window = results["comparisons"][0]["ranking"]
     window["backends"] = ["cudnn", "xla"]
-    header, rows = summary.ranking(results["comparisons"][0])
+    header, rows = summary.ranking(Results(**results).comparisons[0])
     assert [row[header.index("backend")] for row in rows] == ["beads", "cudnn + xla"]
-    assert "Ops of window ran on xla, so that speed is the backend's more than the layer's." in summary.notes(results)
+    assert "Ops of window ran on xla, so that speed is the backend's more than the layer's." in summary.notes(
+        Results(**results)
+    )
 
     for arm in (full, window):
         arm |= {"devices": ["2 x cpu"], "backends": ["xla"]}
-    assert "backend" not in summary.ranking(results["comparisons"][0])[0]
-    assert [note for note in summary.notes(results) if "xla" in note] == [
+    assert "backend" not in summary.ranking(Results(**results).comparisons[0])[0]
+    assert [note for note in summary.notes(Results(**results)) if "xla" in note] == [
         "Tokens a second are from 2 x cpu, with the ops on xla."
     ]

@@ -1,15 +1,16 @@
 import pytest
 
+from jaxattn.ablation.results import Comparison, RankedArm
 from jaxattn.ablation.verdict import verdict
 
 
 def arm(name, bits, cache, recall=None, gain=0.2):
-    found = {"name": name, "mean": bits, "cache_bytes": cache, "seeds": [0], "ties": [], "recall_ties": []}
-    return found | {"recall": recall, "far_context_gain": gain, "far_context_interval": 0.02}
+    scores = {"mean": bits, "recall": recall, "far_context_gain": gain, "far_context_interval": 0.02}
+    return RankedArm.model_construct(name=name, cache_bytes=cache, seeds=[0], ties=[], **scores)
 
 
 def said(*arms):
-    return verdict({"ranking": list(arms), "metric": "bits_per_byte", "far_context": 16})
+    return verdict(Comparison.model_construct(ranking=list(arms), metric="bits_per_byte", far_context=16))
 
 
 @pytest.mark.parametrize("gain", [0, 0.015])

@@ -8,7 +8,7 @@ import pytest
 
 import jaxattn
 from jaxattn.config.data import DataConfig
-from jaxattn.config.run import StepConfig
+from jaxattn.config.train import StepConfig
 from jaxattn.data.batches import apportion
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxattn.config.run import StepConfig
+from jaxattn.config.train import StepConfig
 from jaxattn.data import overlap
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError

@@ -11,10 +11,10 @@ import scipy.special
 import tokenizers
 
 import jaxattn
+from jaxattn.checkpoints.hugging_face.checkpoint import HubError
 from jaxattn.cli import main
 from jaxattn.data.token_cache import Stream
 from jaxattn.data.tokenizer import Tokenizer, records
-from jaxattn.errors import InputError
 
 FIXTURES = Path(__file__).parents[1] / "checkpoints" / "fixtures"
 VOCABULARY = ["<unk>", "<s>", "</s>", " ", ".", "\n", *string.ascii_lowercase]
@@ -72,8 +72,6 @@ def evaluated(capsys, *arguments):
 def downloaded(name):
     try:
         jaxattn.load(name)
-    except InputError as error:
-        if "Hub gave no" not in str(error):
-            raise
+    except HubError as error:
         pytest.skip(f"{name} can't be downloaded: {error}")
     return name

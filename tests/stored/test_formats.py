@@ -26,3 +26,29 @@ def test_a_run_that_stopped_halfway_loads_and_resumes(version, tmp_path, monkeyp
     Trainer(config, load_corpus(config.all_data), "run").run(lambda line: steps.append(line["step"]))
     assert steps[0] == done + 1 > 1
     np.testing.assert_allclose(losses_of(Path("run")), expected["losses"], rtol=1e-4)
+
+
+@pytest.fixture(params=["release-a4da36d", "format-3"])  # before there was a study.json, and with its format 1
+def half_done_comparison(request, tmp_path, monkeypatch):
+    """Returns the ranking that the comparison had when it was not interrupted. `window` has one run left."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "copy"))
+    return {name: pytest.approx(arm, rel=1e-4) for name, arm in json.loads(Path("ranking.json").read_text()).items()}
+
+
+def ranking(results):
+    arms = results["comparisons"][0]["ranking"]
+    return {arm["name"]: {"mean": arm["mean"], "learning_rate": arm["learning_rate"]} for arm in arms}
+
+
+def test_a_half_done_comparison_reports(half_done_comparison, monkeypatch):
+    monkeypatch.setattr("jaxattn.ablation.outputs.render_report", lambda *_: ("", {}))
+    results = jaxattn.report("ablation", "report")
+    assert ranking(results) == {"full": half_done_comparison["full"]}
+    assert results["comparisons"][0]["unranked"] == [{"name": "window", "reason": "it is at step 3 of 4"}]
+
+
+@pytest.mark.slow
+def test_a_half_done_comparison_finishes(half_done_comparison):
+    lines = []
+    assert ranking(jaxattn.ablate("ablation.yaml", "ablation", callbacks=[lines.append])) == half_done_comparison
+    assert [(line["arm"], line["step"]) for line in lines] == [("window", 3), ("window", 4)]

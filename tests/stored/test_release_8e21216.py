@@ -55,13 +55,30 @@ def test_a_run_from_a_seed_has_its_losses(name, copy):
     np.testing.assert_allclose(losses_of(Path("run")), json.loads(Path("losses.json").read_text())[name], rtol=1e-5)
 
 
-def test_an_ablation_is_trained_again_only_when_a_revision_is_raised(copy, capsys, monkeypatch):
-    command("ablate", "ablation.yaml", "--out", "ablation")
-    (run,) = json.loads(Path("ablation/results.json").read_text())["runs"]
+FIRST_RECIPE = "train.optimizer=adamw", "model.canon_taps=0", "model.decay_init=mamba", "train.far_context=none"
+
+
+def test_with_its_recipe_an_ablation_is_trained_again_only_when_a_revision_is_raised(copy, capsys, monkeypatch):
+    command("ablate", "ablation.yaml", "--out", "ablation", *FIRST_RECIPE)
+    results = json.loads(Path("ablation/results.json").read_text())
+    (run,) = results["runs"]
     assert run["seconds"] == json.loads((STORED / "ablation/window/result.json").read_text())["seconds"]
+    assert not results["warnings"] and Path("ablation/study.json").exists()
     monkeypatch.setattr(MIXERS["window"], "revision", 2)
-    command("ablate", "ablation.yaml", "--out", "ablation", "--dry-run")
+    command("ablate", "ablation.yaml", "--out", "ablation", *FIRST_RECIPE, "--dry-run")
     assert "redo: the source of window changed" in capsys.readouterr().out
+
+
+def test_the_same_command_finishes_an_ablations_started_runs_from_their_own_configs(copy, capsys):
+    Path("ablation/window/result.json").unlink()
+    command("ablate", "ablation.yaml", "--out", "ablation", "--dry-run")
+    assert "1 of 1 runs to do" in capsys.readouterr().out
+    command("ablate", "ablation.yaml", "--out", "ablation")
+    results = json.loads(Path("ablation/results.json").read_text())
+    (run,) = results["runs"]
+    assert run["loss"] == pytest.approx(json.loads((STORED / "ablation/window/result.json").read_text())["loss"], 1e-5)
+    assert "began under an earlier recipe" in results["warnings"][0]
+    assert not Path("ablation/superseded").exists()
 
 
 def test_a_plugins_run_opens_once_the_plugin_is_upgraded(copy, monkeypatch):

@@ -57,8 +57,8 @@ def test_a_resumed_run_keeps_the_settings_that_it_stored(tiny, train, tmp_path):
         tiny.trainer(tmp_path, "train.keep_checkpoints=100").run(crash_after(5))
     train(tmp_path)
     assert saved_steps(tmp_path) == ["2", "4", "6"]
-    stored, fresh = RunFolder(tmp_path), tiny.config()
-    assert stored.resumed(fresh, {"train.keep_checkpoints"}, 2).train.keep_checkpoints == 2
+    asked = parse_overrides(tiny.overrides("train.keep_checkpoints=2"))
+    assert read_run_config("full", asked, RunFolder(tmp_path).kept_settings()).train.keep_checkpoints == 2
 
 
 @pytest.mark.parametrize("others", ["4", ""])

@@ -59,19 +59,19 @@ def test_hours_take_the_ops_times_from_a_record_of_that_chip(tiny, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("train", "given", "chosen"),
+    ("train", "chosen"),
     [
-        ({"batch": 8}, [], {}),
-        ({}, [], {"micro_batches"}),
-        ({"length": 65536, "batch": 8}, [], {"remat"}),
-        ({}, ["train.micro_batches"], {"remat"}),
-        ({"length": 1 << 20, "batch": 1}, [], {"remat", "sequence_shards"}),
+        ({"batch": 8}, {}),
+        ({}, {"micro_batches"}),
+        ({"length": 65536, "batch": 8}, {"remat"}),
+        ({"raise_to_fit": ["remat", "shard_weights", "sequence_shards"]}, {"remat"}),
+        ({"length": 1 << 20, "batch": 1}, {"remat", "sequence_shards"}),
     ],
 )
-def test_the_cheapest_ways_that_fit_are_chosen_among_the_keys_not_given(train, given, chosen):
+def test_the_cheapest_ways_that_fit_are_chosen_among_the_keys_not_given(train, chosen):
     config = read_run_config(LARGE, {"train": train})
     estimator, limit = memory.MemoryEstimator(config), CHIPS["h100"].training_memory
-    fitted = estimator.fitted(config, given, 8, limit).train
+    fitted = estimator.fitted(config, 8, limit).train
     assert {key for key, value in fitted if value != getattr(config.train, key)} - {"shard_weights"} == set(chosen)
     assert sum(estimator.estimate(fitted, 8)) <= limit
 
@@ -79,7 +79,7 @@ def test_the_cheapest_ways_that_fit_are_chosen_among_the_keys_not_given(train, g
 def test_a_choice_leaves_room_for_the_estimates_error(tiny):
     config = tiny.config("model.vocab_size=256", "train.batch=16")
     needed = sum(memory.MemoryEstimator(config).estimate(config.train, 2))
-    assert memory.MemoryEstimator(config).fitted(config, [], 2, needed).train.micro_batches > 1
+    assert memory.MemoryEstimator(config).fitted(config, 2, needed).train.micro_batches > 1
 
 
 def test_what_cannot_fit_is_refused(tiny, tmp_path):

@@ -11,6 +11,7 @@ import tensorboardX.writer
 
 import jaxattn
 from jaxattn.ablation import summary
+from jaxattn.ablation.results import Results
 from jaxattn.cli import main
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
@@ -172,7 +173,7 @@ def test_a_comparison_names_each_lines_run_and_gives_a_probe_a_column(tiny, defi
     assert lines == [
         {"run": arm, "arm": arm} | line for arm in ("full", "window") for line in read_metrics(tmp_path / arm)
     ]
-    header, rows = summary.ranking(results["comparisons"][0])
+    header, rows = summary.ranking(Results(**results).comparisons[0])
     expected = {run["name"]: run["probes"]["confidence"] for run in results["runs"]}
     assert header[-1] == "confidence"
     assert {row[0]: float(row[-1]) for row in rows} == pytest.approx(expected, rel=1e-3)

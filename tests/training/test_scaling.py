@@ -78,7 +78,7 @@ def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
 
     finish(tiny.start(tmp_path / "eight", *settings, SHARDED, architecture=str(config), devices=8), timeout=900)
     tiny.trainer(tmp_path / "one", *settings, architecture=str(config), devices=1).run()
-    assert RunFolder(tmp_path / "eight").record()["devices"] == "8 x cpu"
+    assert RunFolder(tmp_path / "eight").record().devices == "8 x cpu"
     assert_same_curve(tmp_path / "eight", tmp_path / "one")
     weights = [jax.device_get(RunFolder(tmp_path / name).load_model()[0].weights()) for name in ("eight", "one")]
     chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
@@ -142,7 +142,7 @@ def test_two_hosts_give_the_curve_of_one_and_survive_a_kill(tiny, two_hosts, tmp
     (first, first_errors), (second, second_errors) = map(finish, two_hosts(whole, steps))
     tiny.trainer(tmp_path / "one", "train.batch=7", steps, devices=1).run()
     assert_same_curve(whole, tmp_path / "one")
-    assert RunFolder(whole).record()["devices"] == "8 x cpu"
+    assert RunFolder(whole).record().devices == "8 x cpu"
     assert "bits_per_byte" in first and "bits_per_byte" not in second
     assert "checking the kernels" in first_errors and "checking the kernels" not in second_errors
     assert len(list((whole / "tensorboard").iterdir())) == 1
@@ -195,4 +195,4 @@ def test_two_hosts_train_each_arm_of_an_ablation_together(two_hosts, tmp_path):
     )
     assert [errors.count("checking the kernels") for errors in (first_errors, second_errors)] == [1, 0]
     assert "bits/byte" in first and "bits/byte" not in second
-    assert [RunFolder(tmp_path / arm).record()["devices"] for arm in ("full", "window")] == ["8 x cpu"] * 2
+    assert [RunFolder(tmp_path / arm).record().devices for arm in ("full", "window")] == ["8 x cpu"] * 2

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxattn.cli.arguments import parse_overrides
-from jaxattn.config.run import BUDGETS, read_run_config
+from jaxattn.config.presets import BUDGETS
+from jaxattn.config.run import read_run_config
 from jaxattn.data.corpus import load_corpus
 from jaxattn.model.devices import Devices
 from jaxattn.training.metrics import read_metrics

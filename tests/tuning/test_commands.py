@@ -87,7 +87,7 @@ def test_a_run_resumes_to_the_same_bits_whatever_is_tuned_meanwhile(tiny, tmp_pa
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
 
     (tuned := trainer("tuned")).run()
-    (ran,) = tuned.folder.record()["backends"]
+    (ran,) = tuned.folder.record().backends
     assert ran["options"] == {"tile": 128} and ran["reason"].startswith("tuned")
     with pytest.raises(AssertionError):  # so the step really had the other tile
         assert_same_run(tmp_path / "tuned", tmp_path / "whole")

@@ -200,7 +200,7 @@ class Pretrained:
             raise HubError(f"{self.source}: {error}") from None
         except InputError as error:
             raise InputError(f"{self.source}: {error}") from None
-        except (ValueError, TypeError, KeyError, AttributeError, safetensors.SafetensorError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, safetensors.SafetensorError) as error:
             raise InputError(f"{self.source}: its files are damaged, or don't fit each other ({error!r})") from error
 
 

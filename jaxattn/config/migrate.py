@@ -1,0 +1,113 @@
+"""Brings what earlier releases stored into today's form as it is read. No other module knows an old format.
+
+| Format of a run | What it lacks |
+|---|---|
+| 1 | stages, separate validation and test text, and `data.separator` |
+| 2 | digests of the mixers' code, of the weights that it started from, and of a custom optimiser's schedule |
+
+A comparison from before `study.json` kept each run's code in `mixers.json`, and the number of its recipe in `arm.json`.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.runtime.files import AnyPath, read_json
+
+Tree = dict[str, Any]
+
+# A comparison writes this file into the folder of each of its runs.
+ARM_INFO = "arm.json"
+_CODE = "mixers.json"
+
+
+def config(stored: Tree) -> Tree:
+    """Returns a run's `config.yaml`."""
+    data = stored.get("data")
+    if not isinstance(data, dict) or "separator" in data:
+        return stored
+    held_out = data.get("validation") or data.get("test")  # in format 1, one source served as both
+    data = data | {"validation": held_out, "test": held_out}
+    if data.get("text_field") == "text":
+        data["text_field"] = None
+    return stored | {"data": data}
+
+
+def held_out_sources(stored: tuple[str | None, str | None], asked: tuple[str | None, str | None]) -> Tree:
+    """Returns the `data` keys that let a run go on whose one held-out source serves as validation and as test text."""
+    stored_validation, stored_test = stored
+    validation, test = asked
+    if stored_validation and stored_validation == stored_test and (validation is None) != (test is None):
+        return {"validation": validation or test, "test": validation or test}
+    return {}
+
+
+def run_record(stored: Tree, folder: AnyPath, read_config: Callable[[], Tree]) -> Tree:
+    """Returns a run's `run.json`. Its `format_version` stays what it was."""
+    if stored["format_version"] >= 3:
+        return stored
+    record: Tree = {"scoring": "", "probes": {}} | stored
+    tree = read_config()
+    train = tree["train"]
+    if record["plan"]["steps"]:
+        record.setdefault("starts", "documents")
+    else:  # a retrofit that trained no step read no sequence
+        record["starts"] = None
+    if (folder / _CODE).exists():
+        record["code"] = _code_versions(read_json(folder / _CODE))
+    record["start"] = _start(train, is_a_retrofit=(folder / "warm-up").exists())
+    # Format 1 didn't record what the model had trained on before, and format 2 did only if there was any.
+    record["data"] = {"earlier": None if stored["format_version"] == 1 else ""} | record["data"]
+    if "stages" not in record["plan"]:
+        record["plan"] = _with_one_stage(record["plan"], train, record["data"]["train"])
+    return record
+
+
+def _start(train: Tree, is_a_retrofit: bool) -> dict[str, None]:
+    """Says how the run started. Which weights it started from was not recorded."""
+    if train.get("continue_from"):
+        return {"continued": None}
+    if train.get("start_from") or is_a_retrofit:
+        return {"fine-tuned": None}
+    return {}
+
+
+def _with_one_stage(plan: Tree, train: Tree, training_text: str) -> Tree:
+    stage = {
+        "begin": 0,
+        "end": plan["steps"],
+        "last_tokens": plan["last_tokens"],
+        "batch": train["batch"],
+        "drawn": {},
+        "shares": {f"{training_text}/{train['length']}": 1},
+    }
+    return plan | {"stages": [stage]}
+
+
+def _code_versions(stored: dict[str, str]) -> dict[str, str]:
+    """Returns each mixer's version. A built-in layer that has a digest, not a revision, was at its first revision."""
+    versions = dict(stored)
+    for kind, version in stored.items():
+        is_built_in = kind in MIXERS and MIXERS[kind].__module__.startswith("jaxattn.")
+        if is_built_in and not version.startswith("revision"):
+            versions[kind] = "revision 1"
+    return versions
+
+
+def advice_on_changed_data(format_version: int) -> str:
+    """Returns what to add when a stored run's tokens are not those that its text gives now."""
+    return "; unless the text has changed, it is read otherwise now: see CHANGELOG.md" if format_version == 1 else ""
+
+
+def is_of_a_comparison(run: AnyPath) -> bool:
+    """Says whether a comparison of any release made the run in that folder."""
+    return (run / ARM_INFO).exists() or (run / _CODE).exists()
+
+
+def has_the_first_recipe(run: Path) -> bool:
+    """Says whether a comparison trained this run with AdamW and no Canon layers, which no preset describes now."""
+    if not (run / _CODE).exists():
+        return False
+    arm = run / ARM_INFO
+    return not arm.exists() or read_json(arm).get("protocol") == 1
