@@ -1,6 +1,9 @@
 """Compiles for an H100 or a TPU on a machine that has neither. Needs the `h100` or `tpu` dependency group."""
 
+import functools
 import re
+import tempfile
+from pathlib import Path
 
 import jax
 from jax.experimental import topologies
@@ -14,6 +17,25 @@ def compile_for_h100(function, *arguments):
     return compile_for(h100_devices()[0], function, *arguments, xla_backend_optimization_level=0)
 
 
+def compile_step_for_h100(train_step):
+    """Returns the build of a `TrainStep` on `h100_devices`, which is good for counting its memory and our kernels.
+
+    Matmuls are left to cuBLAS, which has nothing to compile. That moves a step's bytes by less than 1%.
+    """
+    options = {
+        "xla_backend_optimization_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_kernel_cache_file": str(Path(_kernel_cache().name, "kernels")),
+    }
+    return train_step.lower("train").compile(options)
+
+
+@functools.cache
+def _kernel_cache():
+    """Returns a folder in which this process's builds share XLA's kernels. Steps of one width have most in common."""
+    return tempfile.TemporaryDirectory(prefix="jaxattn-kernels-")
+
+
 def compile_for(device, function, *arguments, **options):
     sharding = NamedSharding(Mesh([device], ("device",)), PartitionSpec())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
@@ -24,7 +46,10 @@ def spills(report):
     """The bytes that each Mosaic GPU kernel spills, from what ptxas prints under `MOSAIC_GPU_DUMP_PTXAS=1`."""
     assert "Potential Performance Loss" not in report, report  # how ptxas says that it serialised the matmuls
     found = re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'.*?(\d+) bytes spill stores", report, re.DOTALL)
-    return {kernel: int(count) for kernel, count in found}
+    spilled = {}
+    for kernel, count in found:  # a program may hold several kernels of one name
+        spilled[kernel] = spilled.get(kernel, 0) + int(count)
+    return spilled
 
 
 TPUS = {"v5e": 16e9, "v6e": 32e9}  # and the bytes of their memory

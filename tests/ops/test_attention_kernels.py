@@ -105,6 +105,7 @@ def test_lowers_for_cuda_with_more_rows_than_a_grid_has_in_y_or_z():
     assert text.count("custom_call @mosaic_gpu") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.oldest_jax
 def test_lowers_under_shard_map_with_queries_split_and_keys_shared():
     mesh, split = jax.make_mesh((2,), ("time",), (AxisType.Auto,)), PartitionSpec(None, "time")
@@ -128,10 +129,13 @@ def test_padded_heads_and_narrow_tiles_compile_for_an_h100_without_spills(monkey
 
 
 @pytest.mark.h100
-@pytest.mark.oldest_jax
 @pytest.mark.parametrize("dim, value", TILES)
 @pytest.mark.parametrize(
-    "dtype, key_heads, keywords", [("bfloat16", 16, {}), ("float16", 4, EVERYTHING)], ids=["causal", "everything"]
+    "dtype, key_heads, keywords",
+    [
+        pytest.param("bfloat16", 16, {}, id="causal"),
+        pytest.param("float16", 4, EVERYTHING, id="everything", marks=pytest.mark.oldest_jax),
+    ],
 )
 def test_compiles_for_an_h100_without_spills_or_copies(dim, value, dtype, key_heads, keywords, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")

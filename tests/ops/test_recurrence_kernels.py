@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.extend
 import pytest
 from jax.sharding import AxisType
 
@@ -114,9 +115,10 @@ def test_both_passes_lower_for_a_sharded_batch():
         assert lowered(forward_and_backward, inputs).count("custom_call @mosaic_gpu") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.oldest_jax
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize("kind", ["delta", *(pytest.param(x, marks=pytest.mark.slow) for x in ("linear", "channels"))])
+@kinds
 def test_pieces_lower_under_shard_map_with_heads_split_and_keys_shared(kind):
     inputs = shapes(kind, length=4096, key_heads=1)
     split = {name: jax.P(None, None, "heads") for name in inputs} | {"state": jax.P(None, "heads")}
@@ -133,8 +135,13 @@ def test_pieces_lower_under_shard_map_with_heads_split_and_keys_shared(kind):
     assert text.count("stablehlo.all_reduce") == 2  # of dq and of dk
 
 
+def inference_and_training(inputs):
+    """Without gradients the scan saves no states, and is another kernel. The kernels that are alike are built once."""
+    return forward(inputs), forward_and_backward(inputs)
+
+
 # These come nearest to spilling.
-WIDEST = [(kind, function, 128, 128) for kind in KINDS for function in (forward_and_backward, forward)]
+WIDEST = [(kind, inference_and_training, 128, 128) for kind in KINDS]
 WIDEST.append(("linear", forward_and_backward, 128, 192))
 NARROWER = [("linear", 128, 64), ("delta", 64, 128), ("channels", 64, 64)]
 
@@ -148,16 +155,37 @@ NARROWER = [("linear", 128, 64), ("delta", 64, 128), ("channels", 64, 64)]
 def test_compiles_without_spills(kind, function, key, value, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     # A kernel that was compiled before is not reported again, so each case has a length of its own.
-    length = 2048 * (2 * list(KINDS).index(kind) + (function is forward) + 1) * (value // 64 * 6 + 1)
+    length = 2048 * (2 * list(KINDS).index(kind) + 1) * (value // 64 * 6 + 1)
     compile_for_h100(function, shapes(kind, batch=1, length=length, heads=8, key_heads=4, key=key, value=value))
-    assert spills("".join(capfd.readouterr())) == dict.fromkeys(kernels_of(kind, function, in_pieces=True), 0)
+    report = "".join(capfd.readouterr())
+    assert spills(report) == dict.fromkeys(kernels_of(kind, function, in_pieces=True), 0)
+    scans = report.count("entry function 'recurrence_scan_mosaic_gpu_kernel'")
+    assert scans == (2 if function is inference_and_training else 1)
+
+
+def short_and_long(kind):
+    """Returns the inputs' shapes for one length, and for ten times that length."""
+    return [shapes(kind, batch=1, length=length, heads=32, key=128, value=128) for length in (2**14, 10 * 2**14)]
+
+
+def bytes_of_arrays(jaxpr):
+    """Returns the bytes of all the arrays that a traced program makes."""
+    total = 0
+    for equation in jaxpr.eqns:
+        arrays = [variable.aval for variable in equation.outvars if isinstance(variable.aval, jax.core.ShapedArray)]
+        total += sum(array.size * array.dtype.itemsize for array in arrays)
+        total += sum(map(bytes_of_arrays, jax.extend.core.jaxprs_in_params(equation.params)))
+    return total
+
+
+@pytest.mark.slow
+@kinds
+def test_the_arrays_around_the_kernels_are_linear_in_length(kind):
+    short, long = (bytes_of_arrays(jax.make_jaxpr(forward_and_backward)(x).jaxpr) for x in short_and_long(kind))
+    assert 9 * short <= long <= 11 * short
 
 
 @pytest.mark.h100
-@kinds
-def test_memory_is_linear_in_length(kind):
-    short, long = (
-        compile_for_h100(forward_and_backward, shapes(kind, batch=1, length=length, heads=32, key=128, value=128))
-        for length in (2**14, 10 * 2**14)
-    )
+def test_memory_is_linear_in_length():
+    short, long = (compile_for_h100(forward_and_backward, inputs) for inputs in short_and_long("delta"))
     assert long.memory_analysis().temp_size_in_bytes <= 11 * short.memory_analysis().temp_size_in_bytes

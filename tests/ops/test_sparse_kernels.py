@@ -201,6 +201,7 @@ def test_a_target_too_large_is_named_though_every_input_fits():
         jax.eval_shape(functools.partial(layer_core, top_k=1024), arrays)
 
 
+@pytest.mark.slow
 def test_lowers_for_cuda():
     text = jax.jit(layer_core).trace(shapes()).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 7
@@ -226,20 +227,25 @@ def test_lowers_under_shard_map_with_queries_split_and_keys_shared(dense):
     assert text.count("stablehlo.all_reduce") == 3  # of the three that are shared
 
 
+BUILDS = {
+    "128K": ({"length": 2**17}, {"top_k": 2048}),
+    "dense phase": ({"length": 2**17, "dim": 64, "dtype": "float16"}, {"dense": True, "softcap": 30.0}),
+    "widest": ({"dim": 256, "index": (4, 256)}, {"softcap": 30.0}),
+    "DeepSeek-V3.2": ({"heads": 128, "dim": 576, "index": (64, 128), "latent": True}, {}),
+    "16 heads on a latent": ({"heads": 16, "dim": 576, "index": (2, 128), "latent": True}, {}),
+    "32 heads on a latent": ({"heads": 32, "dim": 576, "index": (32, 128), "latent": True}, {"softcap": 30.0}),
+    "short": ({}, {"top_k": 512}),
+}
+
+
+def marks_of_build(name):
+    """The oldest JAX builds each kernel too, but only one of the latents."""
+    return [] if name.endswith("on a latent") else [pytest.mark.oldest_jax]
+
+
 @pytest.mark.h100
-@pytest.mark.oldest_jax
 @pytest.mark.parametrize(
-    "sizes, keywords",
-    [
-        ({"length": 2**17}, {"top_k": 2048}),
-        ({"length": 2**17, "dim": 64, "dtype": "float16"}, {"dense": True, "softcap": 30.0}),
-        ({"dim": 256, "index": (4, 256)}, {"softcap": 30.0}),
-        ({"heads": 128, "dim": 576, "index": (64, 128), "latent": True}, {}),
-        ({"heads": 16, "dim": 576, "index": (2, 128), "latent": True}, {}),
-        ({"heads": 32, "dim": 576, "index": (32, 128), "latent": True}, {"softcap": 30.0}),
-        ({}, {"top_k": 512}),
-    ],
-    ids=["128K", "dense phase", "widest", "DeepSeek-V3.2", "16 heads on a latent", "32 heads on a latent", "short"],
+    "sizes, keywords", [pytest.param(*BUILDS[name], id=name, marks=marks_of_build(name)) for name in BUILDS]
 )
 def test_compiles_for_an_h100_without_spills_in_16_gib(sizes, keywords, monkeypatch, capfd, request):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")

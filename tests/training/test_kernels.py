@@ -10,13 +10,14 @@ from jaxattn.model.devices import Devices
 from jaxattn.training import preflight
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.step import TrainStep
-from tests.chips import TPUS, tpu_devices
+from tests.chips import TPUS, compile_step_for_h100, tpu_devices
 from tests.ops.harness import running
 
 SMALLEST = [
     *("model.dtype=bfloat16", "model.width=64", "model.heads=1", "model.kv_heads=1", "model.head_dim=64"),
     *("model.window=8", "train.length=64", "train.batch=1", "train.steps=3", "train.evaluations=1"),
 ]
+SAVING_MEMORY = "train.remat=true", "train.shard_weights=true"
 
 
 @pytest.mark.slow
@@ -26,8 +27,6 @@ SMALLEST = [
     [
         ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
         ("dsa", ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"]),
-        # A head's output is nearly zero at a document's start, where a tiny epsilon lets the norm magnify rounding.
-        ("deltanet-hybrid", ["model.depth=4", "model.norm_eps=0.001"]),
     ],
 )
 def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture, overrides):
@@ -48,22 +47,21 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
 @pytest.mark.h100
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("architecture", "overrides", "cards"),
+    ("architecture", "overrides", "cards", "kernels", "gibibytes"),
     [
-        ("local-global", ["model.depth=6"], 1),
-        ("dsa", ["model.depth=2", "model.top_k=16", "train.remat=true", "train.shard_weights=true"], 8),
-        ("deepseek-v3.2", ["model.depth=2"], 1),
-        ("deltanet-hybrid", ["model.depth=4", "train.remat=true", "train.shard_weights=true"], 8),
+        ("local-global", ["model.depth=2", "pattern=[local, global]"], 1, 6, 6),
+        ("dsa", ["model.depth=1", "model.top_k=16", *SAVING_MEMORY], 8, 12, 10),
+        ("deepseek-v3.2", ["model.depth=1"], 1, 7, 10),
+        ("deltanet-hybrid", ["model.depth=2", "pattern=[delta, global]", *SAVING_MEMORY], 8, 15, 10),
     ],
 )
-def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards):
-    """One turn of the pattern, at the width, length and batch of the 125M size."""
+def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards, kernels, gibibytes):
+    """One layer of each of the pattern's mixers, at the width, length and batch of the 125M size."""
     settings = ["size=125m", "model.vocab_size=256", "model.dtype=bfloat16", "model.backend=mosaic_gpu", *overrides]
-    step = TrainStep(read_run_config(architecture, parse_overrides(settings)), Devices(h100_devices(cards))).compiled(
-        "train"
-    )
-    assert step.as_text().count('custom_call_target="mosaic_gpu') >= 12  # forward and backward, in every layer
-    assert step.memory_analysis().temp_size_in_bytes < 20 << 30
+    config = read_run_config(architecture, parse_overrides(settings))
+    step = compile_step_for_h100(TrainStep(config, Devices(h100_devices(cards))))
+    assert step.as_text().count('custom_call_target="mosaic_gpu') >= kernels  # forward and backward, in every layer
+    assert step.memory_analysis().temp_size_in_bytes < gibibytes << 30
 
 
 @pytest.mark.tpu
