@@ -68,6 +68,11 @@ def as_on_a_gpu():
         yield
 
 
+def slow_unless(is_fast, *values):
+    """Returns a test's parameters, marked as a slow test unless `is_fast`."""
+    return pytest.param(*values, marks=[] if is_fast else [pytest.mark.slow])
+
+
 def case(*values, fast=False, slow=False):
     """A test's parameters. Those of kernels, and XLA's repeats in bfloat16, are slow tests unless chosen as `fast`."""
     is_extra = {"mosaic_gpu", "mosaic_tpu"} & {*values} or {"xla", "bfloat16"} <= {*values}

@@ -18,6 +18,7 @@ from tests.ops.harness import (
     running,
     scaled,
     segments,
+    slow_unless,
     values,
 )
 
@@ -60,11 +61,21 @@ CASES = {
         length=300, heads=2, window=20, sink_tokens=2, sink_logits=True, softcap=3, segment_ids=segments([-3, 270, 27])
     ),
 }
+# The cases in the default tests, by backend and type. The others are slow tests.
 FAST = {
-    "xla": "everything at once",
-    "mosaic_gpu": "everything at once",
-    "mosaic_tpu": "packed, capped, with sink logits",
+    ("xla", "float32"): ["offset by row", "everything at once"],
+    ("mosaic_gpu", "bfloat16"): ["everything at once"],
+    ("mosaic_tpu", "bfloat16"): ["packed, capped, with sink logits"],
 }
+# The cases that take no path through a backend that its other cases don't take. `xla` has one for every size of head.
+REPEATS = {
+    "xla": ["latent attention's sizes", "heads of 256", "packed, capped, with sink logits", "packed window"],
+    "cudnn": [],
+    "mosaic_gpu": ["window", "packed, capped, with sink logits"],
+    "mosaic_tpu": ["window", "packed window"],
+}
+# In bfloat16 `xla` only casts what it does in float32: in whole passes, with the log-sum-exp, and in decoding.
+XLA_IN_BFLOAT16 = "everything at once", "sink logits", "a decoding step"
 
 
 def backends(*needs):
@@ -95,15 +106,19 @@ def ramp(backend, length):
     return {"q": np.zeros_like(v), "k": np.ones_like(v), "v": v}
 
 
-@pytest.mark.parametrize(
-    "backend, dtype, name",
-    [
-        case(*backend, name, fast=name == FAST.get(backend[0]))
-        for name in CASES
-        for backend in [("xla", "bfloat16"), *DTYPE.items()]
-        if backend[0] != "reference"
-    ],
-)
+def cases_of(backend):
+    return [name for name in CASES if name not in REPEATS[backend]]
+
+
+def each_path():
+    """Returns a backend, a type and a case's name for each path through each backend."""
+    rows = [("xla", "bfloat16", name) for name in XLA_IN_BFLOAT16]
+    for backend in REPEATS:
+        rows += [(backend, DTYPE[backend], name) for name in cases_of(backend)]
+    return [slow_unless(name in FAST.get((backend, dtype), []), backend, dtype, name) for backend, dtype, name in rows]
+
+
+@pytest.mark.parametrize("backend, dtype, name", each_path())
 def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, name):
     inputs, keywords = arguments(dtype, **CASES[name])
     if refused := {need for need in REFUSES[backend] if {*need.split(" with ")} <= CASES[name].keys()}:
@@ -114,12 +129,13 @@ def test_matches_the_reference_or_names_what_it_cannot_do(backend, dtype, name):
         assert jax.tree.leaves(result["outputs"])[0].dtype == dtype
 
 
-@pytest.mark.parametrize("name", [case(name, slow=name != "everything at once") for name in CASES])
+@pytest.mark.parametrize("name", [slow_unless(name == "everything at once", name) for name in cases_of("xla")])
 def test_the_gpu_branch_of_xla_matches_the_reference(name):
     inputs, keywords = arguments("float32", **CASES[name])
     assert_matches_reference(ops.attention, "xla", inputs, {"tile": 128}, as_on_a_gpu, **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -29,7 +29,7 @@ CALLS = {
     "packed latent attention on a B200": (10.0, dict(length=41, dim=192, value=128, segment_ids=PACKED), "mask"),
     "latent attention on Ampere": (8.0, dict(length=10, dim=96, value=64), None),
 }
-FAST = "documents on Hopper", "documents on Ampere", "more documents than fit"
+FAST = "documents on Hopper", "documents on Ampere"
 
 
 def dense_cudnn(q, k, v, *, scale, mask_type, sliding_window_length, mask=None, **packing):
@@ -74,8 +74,8 @@ def test_what_cudnn_is_asked_for_is_the_same_attention(card, monkeypatch, name):
 
 
 @pytest.mark.oldest_jax
-@pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
-@pytest.mark.parametrize("name", [case(name, slow=name not in FAST[:2]) for name in CALLS])
+@pytest.mark.parametrize("mapped", [False, case(True, slow=True)], ids=["plain", "vmap"])
+@pytest.mark.parametrize("name", [case(name, slow=name not in FAST) for name in CALLS])
 def test_jaxs_own_wrapper_takes_the_call_and_lowers_both_passes(card, name, mapped):
     capability, call, _ = CALLS[name]
     card(capability)

@@ -21,6 +21,7 @@ from tests.ops.harness import (
     running,
     scaled,
     segments,
+    slow_unless,
     values,
     values_and_gradients,
 )
@@ -34,12 +35,13 @@ BACKENDS = [
 ]
 BOTH = [(op, *row) for op in ("linear_attention", "delta_rule") for row in BACKENDS]
 backends = pytest.mark.parametrize("backend, dtype", [case(*row) for row in BACKENDS])
-all_backends = pytest.mark.parametrize("op, backend, dtype", [case(*row, slow="reference" in row) for row in BOTH])
+# For what the type of the inputs has no part in.
+in_one_type = pytest.mark.parametrize("op, backend, dtype", [row for row in BOTH if row[1:] != ("xla", "bfloat16")])
 # With the delta rule's decay per channel, which has kernels of its own.
 all_decays = pytest.mark.parametrize(
     "op, backend, dtype, decay",
     [case(*row, "head", slow="reference" in row) for row in BOTH]
-    + [case("delta_rule", *row, "channel", slow="reference" in row) for row in BACKENDS if row != ("xla", "bfloat16")],
+    + [case("delta_rule", *row, "channel", slow=True) for row in BACKENDS if row != ("xla", "bfloat16")],
 )
 
 CASES = {
@@ -57,20 +59,46 @@ CASES = {
     ),
     "a normaliser among the values": dict(length=70, key=24, value=65),
 }
-# Sizes that take another path only through the kernels.
-KERNEL_SIZES = "65 tokens, heads of 128", "192 tokens, wider values", "decay per channel, heads of 128"
-FAST = {
-    "xla": ["decay per channel"],
-    "mosaic_gpu": ["packed", "decay per channel"],
-    "mosaic_tpu": ["decay per channel"],
+PACKED, CHANNELS, MAMBA = "packed", "decay per channel", "one value, as in Mamba"
+NORMALISER = "a normaliser among the values"
+# The cases that a backend runs for both ops, or for the one named. Together they take each of its paths. `xla` has one
+# path for every size of head, and in bfloat16 only casts what it does in float32. What the ops share is run for one.
+PATHS = {
+    ("xla", "float32"): {
+        "both": ["no decay", "one token", PACKED, CHANNELS],
+        "linear_attention": [MAMBA, NORMALISER],
+        "delta_rule": ["63 tokens", "grouped heads"],
+    },
+    ("xla", "bfloat16"): {"linear_attention": [CHANNELS], "delta_rule": [PACKED, CHANNELS]},
+    ("mosaic_gpu", "bfloat16"): {
+        "both": ["no decay", "grouped heads", "65 tokens, heads of 128", PACKED, CHANNELS, MAMBA],
+        "linear_attention": ["63 tokens", NORMALISER],
+        "delta_rule": ["one token", "192 tokens, wider values", "decay per channel, heads of 128"],
+    },
+    ("mosaic_tpu", "float32"): {
+        "both": ["no decay", PACKED, CHANNELS],
+        "linear_attention": ["one token", "grouped heads", "192 tokens, wider values", MAMBA, NORMALISER],
+        "delta_rule": ["63 tokens", "decay per channel, heads of 128"],
+    },
+    ("mosaic_tpu", "bfloat16"): {"delta_rule": ["grouped heads", CHANNELS]},
 }
+# The cases in the default tests. The others are slow tests.
+FAST = [
+    ("linear_attention", "xla", "float32", CHANNELS),
+    ("delta_rule", "xla", "float32", PACKED),
+    ("delta_rule", "mosaic_gpu", "bfloat16", PACKED),
+    ("linear_attention", "mosaic_gpu", "bfloat16", CHANNELS),
+    ("linear_attention", "mosaic_tpu", "float32", CHANNELS),
+]
 
 
-def takes_a_path_of_its_own(name, backend, dtype):
-    """`xla` has one path for every size of head, and in bfloat16 only casts what it does in float32."""
-    if backend == "xla":
-        return name not in KERNEL_SIZES and (dtype == "float32" or "segment_ids" in CASES[name])
-    return backend != "reference"
+def each_path():
+    """Returns an op, a backend, a type and a case's name for each entry of `PATHS`."""
+    rows = []
+    for (backend, dtype), names in PATHS.items():
+        for op in ("linear_attention", "delta_rule"):
+            rows += [(op, backend, dtype, name) for name in names.get("both", []) + names.get(op, [])]
+    return [slow_unless(row in FAST, *row) for row in rows]
 
 
 def unit(x):
@@ -113,16 +141,7 @@ def one_key(length, dtype, v, batch=1, **per_token):
     return {"q": e1, "k": e1, "v": v} | per_token
 
 
-@pytest.mark.parametrize(
-    "op, backend, dtype, name",
-    [
-        case(*row, name, fast=name in FAST[row[1]], slow=name in KERNEL_SIZES)
-        for name in CASES
-        for row in BOTH
-        if takes_a_path_of_its_own(name, *row[1:])
-    ]
-    + [case("delta_rule", "mosaic_tpu", "bfloat16", name) for name in ("grouped heads", "decay per channel")],
-)
+@pytest.mark.parametrize("op, backend, dtype, name", each_path())
 def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, name):
     inputs, keywords = arguments(op, dtype, **CASES[name])
     if (op, backend, CASES[name].get("decay")) == ("linear_attention", "mosaic_gpu", "channel"):
@@ -133,11 +152,9 @@ def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, na
         assert (out.dtype, state.dtype) == (dtype, "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("branch", [contextlib.nullcontext, as_on_a_gpu], ids=["in spans", "as on a GPU"])
-@pytest.mark.parametrize(
-    "op, decay",
-    [case("delta_rule", "head"), case("delta_rule", "channel", slow=True), case("linear_attention", "head", slow=True)],
-)
+@pytest.mark.parametrize("op, decay", [("delta_rule", "head"), ("delta_rule", "channel"), ("linear_attention", "head")])
 def test_many_chunks_on_xla(op, decay, branch):
     """So many that a CPU takes them in spans, and a GPU's tree has odd levels."""
     ids = segments([-2, 290, 1, 280, -7])
@@ -197,7 +214,7 @@ def test_weak_decay_after_strong_decay_keeps_its_precision(op, backend, dtype, d
 
 
 @pytest.mark.parametrize("log_decay", [-20, -1000])
-@pytest.mark.parametrize("decay", ["head", "channel"])
+@pytest.mark.parametrize("decay", ["head", pytest.param("channel", marks=pytest.mark.slow)])
 @backends
 def test_strong_decay(backend, dtype, decay, log_decay):
     inputs = two_rows("delta_rule", dtype, decay, [70], [70])
@@ -215,7 +232,8 @@ def mapped(op):
     return lambda backend, **inputs: jax.vmap(lambda inputs: getattr(ops, op)(**inputs, backend=backend))(inputs)
 
 
-@all_backends
+@pytest.mark.slow
+@in_one_type
 def test_vmap(op, backend, dtype, interpreted_under_vmap):
     inputs, _ = arguments(op, dtype, 40)
     inputs = {name: np.stack([x, x * 0.5]).astype(x.dtype) for name, x in inputs.items()}
@@ -241,12 +259,12 @@ def test_a_beta_of_two_reflects_the_state(backend, dtype):
 @pytest.mark.parametrize("backend, dtype", [case(*row) for row in BACKENDS[1:]])
 @pytest.mark.parametrize("decay", ["head", pytest.param("channel", marks=pytest.mark.slow)])
 def test_betas_up_to_two(backend, dtype, decay):
-    inputs, _ = arguments("delta_rule", dtype, 130, decay=decay)
+    inputs = two_rows("delta_rule", dtype, decay, [70], [70])
     assert_matches_reference(ops.delta_rule, backend, inputs | {"beta": 2 * inputs["beta"] ** 0.25})
 
 
 @backends
-@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("per_channel", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_keys_nearly_alike(backend, dtype, per_channel):
     inputs = one_key(256, dtype, normal(0, 1, 256, 1, 64), beta=1, log_decay=-0.02)
     if per_channel:
@@ -282,7 +300,8 @@ def test_state_stops_at_a_document(backend, dtype, lengths):
     assert state[0, 0, 0, 0] == lengths[-1]
 
 
-@all_backends
+@pytest.mark.slow
+@in_one_type
 def test_pieces_joined_by_the_state_give_the_whole(op, backend, dtype):
     inputs, _ = arguments(op, dtype, 50)
 

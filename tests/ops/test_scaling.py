@@ -12,7 +12,7 @@ from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.attention.xla import bands
 from jaxattn.ops.documents import past_of_queries
 from tests.chips import compile_for_h100
-from tests.ops.harness import assert_close, case, normal, segments, values
+from tests.ops.harness import assert_close, normal, segments, slow_unless, values
 
 
 def sparse(x, ids):
@@ -31,7 +31,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("op", LOSSES)
+@pytest.mark.parametrize("op", [slow_unless(op == "attention", op) for op in LOSSES])
 def test_memory_is_linear_in_length_backward_pass_included(op):
     def temporary_bytes(length):
         x, ids = jax.ShapeDtypeStruct((1, length, 2, 16), "float32"), jax.ShapeDtypeStruct((1, length), "int32")
@@ -121,7 +121,7 @@ def test_the_count_of_an_h100s_launches_sees_loops_waits_and_sorts():
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize("op", [case(op, slow=op in ("linear", "dense KL")) for op in LOSSES])
+@pytest.mark.parametrize("op", [slow_unless(op == "attention", op) for op in LOSSES])
 def test_a_sharded_batch(op):
     x, ids = 0.2 * normal(0, 2, 40, 2, 16), segments([13, 27], [-4, 36])
     gradient = jax.jit(jax.grad(LOSSES[op]))

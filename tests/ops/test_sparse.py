@@ -9,7 +9,6 @@ import pytest
 
 from jaxattn import ops
 from tests.ops.harness import (
-    TOLERANCE,
     as_on_a_gpu,
     assert_close,
     assert_finite,
@@ -19,12 +18,13 @@ from tests.ops.harness import (
     running,
     scaled,
     segments,
+    slow_unless,
     values,
     values_and_gradients,
     widened,
 )
 
-backends = pytest.mark.parametrize("backend", ["reference", "xla"])
+backends = pytest.mark.parametrize("backend", [case("reference", slow=True), "xla"])
 
 CASES = {
     "few": dict(length=14, segment_ids=segments([-1, 11, 1, -1], [14])),  # the interpreter takes a query at a time
@@ -50,8 +50,10 @@ def selection(name):
     return values(ops.select_tokens, index, top_k=9, **keywords, backend="xla")
 
 
-def every_case(backend, dtypes=TOLERANCE):
-    return [case(backend, name, dtype, fast=name == "packed") for name in CASES for dtype in dtypes]
+def every_case(backend):
+    """In bfloat16 these backends only cast what they do in float32, so one case is enough for that type."""
+    in_float32 = [slow_unless(name == "packed", backend, name, "float32") for name in CASES]
+    return [*in_float32, case(backend, "packed", "bfloat16")]
 
 
 def on_hopper(*names):
@@ -95,10 +97,7 @@ def test_attention_matches_the_reference(backend, name, dtype):
 
 
 @pytest.mark.parametrize("selected", [False, True])
-@pytest.mark.parametrize(
-    "backend, name, dtype",
-    [*every_case("xla", ["float32"]), ("xla", "packed", "bfloat16"), *on_hopper("few", "offset")],
-)
+@pytest.mark.parametrize("backend, name, dtype", [*every_case("xla"), *on_hopper("few", "offset")])
 def test_loss_matches_the_reference_and_trains_the_indexer_alone(backend, name, dtype, selected):
     index, qk, _, keywords = arguments(dtype, **CASES[name])
     indices = selection(name) if selected else None
@@ -177,6 +176,7 @@ def test_the_future_changes_no_bit(backend):
     chex.assert_trees_all_equal(layer(*inputs), layer(*scaled(inputs, np.s_[6:], -30)))
 
 
+@pytest.mark.slow
 def test_vmap():
     index, qk, v, _ = arguments("float32", 40)
     inputs = {name: x[:, None] for name, x in (index | qk | {"v": v}).items()}
