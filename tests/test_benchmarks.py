@@ -157,6 +157,8 @@ def test_whole_steps_are_timed_as_train_runs_them():
 def test_the_cpus_table_and_the_decoding_plot_are_made(tmp_path, monkeypatch, in_this_process):
     monkeypatch.setattr(cpu, "CASES", [dataclasses.replace(TINY, dtype="float32")])
     monkeypatch.setattr(cpu, "cpu_peers", lambda case: [Peer("plain", functools.partial(causal, 4))])
+    # So quick a call would take thousands of turns, each after a pause, to fill the usual seconds.
+    monkeypatch.setattr(cpu, "best_seconds", functools.partial(cpu.best_seconds, least_seconds=0))
     cpu.main("tiny", 1, tmp_path / "cpu.json")
     (row,) = json.loads((tmp_path / "cpu.json").read_text())["rows"]
     assert row["peer"] == "plain" and row["seconds"] > 0 and row["peer_seconds"] > 0

@@ -165,8 +165,9 @@ TINY_CATALOGUE = [
 @pytest.mark.parametrize(
     ("process", "arms"),
     [
-        ("fresh", ["full", "window", "local-global", "linear", "mamba2", "gated-deltanet"]),
-        ("used", ["deltanet-hybrid", "kimi-linear", "dsa"]),
+        # Between them these arms have every kernel of the catalogue.
+        ("fresh", ["local-global", "mamba2", "gated-deltanet"]),
+        ("used", ["kimi-linear", "dsa"]),
     ],
 )
 def test_the_catalogue_trains_on_books_with_checked_kernels(books, tmp_path, process, arms):
