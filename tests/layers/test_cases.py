@@ -60,7 +60,9 @@ def test_the_convolution_stops_at_a_documents_start():
     assert out.ravel().tolist() == [1, 2, 3, 4, 4, 1, 2, 3]
 
 
-@pytest.mark.parametrize("kind", ["mamba2", "gated-deltanet", pytest.param("mamba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["mamba2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gated-deltanet", "mamba"))]
+)
 def test_left_padding_stays_out_of_the_state(kind):
     """Mamba's convolution has a bias. The delta rule normalises the padding's q and k, which are zero."""
     mixer, x = build(kind, {}, fill=0.5), np.float32([[0, 0]] * 5 + [[1, -2], [3, 1], [-1, 2]])
@@ -79,6 +81,7 @@ def test_a_long_piece_keeps_the_ring_slots_that_it_needs():
     chex.assert_trees_all_close(out[3:], ramp(18)[3:] - 1.5, atol=1e-5)
 
 
+@pytest.mark.slow
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=8).filter(any))
 def test_a_ring_with_sinks_and_global_tokens_takes_any_pieces(sizes):
@@ -96,7 +99,7 @@ def test_linear_attention_keeps_its_normaliser():
     np.testing.assert_allclose(in_pieces(mixer, ramp(4, first=1), [2, 2])[:, 0], [1, 1.5, 2, 2.5], rtol=1e-6)
 
 
-@pytest.mark.parametrize("cache_positions", [False, True])
+@pytest.mark.parametrize("cache_positions", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_sink_cache_keeps_to_one_convention(cache_positions):
     x = np.random.default_rng(0).normal(size=(20, 2)).astype(np.float32)
     turning, expected = x[:, 0] + 1j * x[:, 1], []  # with two channels, RoPE multiplies by exp(i * position)

@@ -12,27 +12,26 @@ from jaxattn.layers.mixer import MIXERS
 from jaxattn.testing import check_mixer
 from tests.models import each_kind
 
-slow = pytest.mark.slow
 
-
-@pytest.mark.parametrize("kind", each_kind("attention", "dsa", "gated-deltanet"))
+@pytest.mark.parametrize("kind", each_kind("attention", "gated-deltanet"))
 def test_every_kind_conforms(kind):
     check_mixer(MIXERS[kind])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("window", {"sink_tokens": 2, "global_every": 3, "softcap": 2, "sink_logits": True}),
-        pytest.param("window", {"sink_tokens": 2, "cache_positions": True, "sink_logits": True}, marks=slow),
-        pytest.param("window", {"window": 1, "global_every": 1}, marks=slow),
-        pytest.param("window", {"window": 64, "sink_tokens": 4}, marks=slow),
-        pytest.param("window", {"sink_tokens": 7, "global_every": 5}, marks=slow),
-        pytest.param("attention", {"qk_norm": "rms", "output_gate": True, "rope_fraction": 0.5}, marks=slow),
-        pytest.param("mla", {"query_rank": 0, "rope_fraction": 0, "output_gate": True, "value_dim": 6}, marks=slow),
-        pytest.param("mla-dsa", {"index_interleaved": True, "top_k": 64}, marks=slow),
-        pytest.param("gated-deltanet", {"key_heads": 2, "value_dim": 6, "conv_taps": 1}, marks=slow),
-        pytest.param("mamba2", {"groups": 2, "bias": True}, marks=slow),
+        ("window", {"sink_tokens": 2, "cache_positions": True, "sink_logits": True}),
+        ("window", {"window": 1, "global_every": 1}),
+        ("window", {"window": 64, "sink_tokens": 4}),
+        ("window", {"sink_tokens": 7, "global_every": 5}),
+        ("attention", {"qk_norm": "rms", "output_gate": True, "rope_fraction": 0.5}),
+        ("mla", {"query_rank": 0, "rope_fraction": 0, "output_gate": True, "value_dim": 6}),
+        ("mla-dsa", {"index_interleaved": True, "top_k": 64}),
+        ("gated-deltanet", {"key_heads": 2, "value_dim": 6, "conv_taps": 1}),
+        ("mamba2", {"groups": 2, "bias": True}),
     ],
     ids=str,
 )

@@ -84,7 +84,12 @@ def test_a_wrong_phase_is_named():
 
 @pytest.mark.parametrize(
     ("kind", "keywords"),
-    [("attention", {}), ("dsa", {}), ("window", {"window": 8}), ("window", {"window": 2, "global_every": 2})],
+    [
+        ("attention", {}),
+        ("window", {"window": 8}),
+        pytest.param("dsa", {}, marks=pytest.mark.slow),
+        pytest.param("window", {"window": 2, "global_every": 2}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_running_past_a_kv_caches_end_raises_or_gives_nan(kind, keywords):

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,6 +42,7 @@ def streaming():
     return model, tokens[0], np.asarray(model(tokens))[0]
 
 
+@pytest.mark.slow
 @quick
 @given(st.lists(st.just([True]) | st.lists(st.booleans(), min_size=7, max_size=7), min_size=1, max_size=5))
 def test_a_ring_gives_the_full_pass_in_any_pieces_with_any_padding(masks):

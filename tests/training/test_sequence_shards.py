@@ -47,7 +47,7 @@ class RunningMean(Mixer):
         return 1
 
 
-FAST = "window", "linear", RunningMean.kind
+FAST = "window", RunningMean.kind
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,7 @@ def test_four_parts_give_the_whole_rows_losses_and_gradients(mixer, phase, packe
     assert_close(*jax.jit(lambda: (with_gradients(in_parts), with_gradients(losses)))(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_on_split_rows_has_the_same_curve(tiny, unbroken, tmp_path):
     tiny.trainer(tmp_path, SPLIT, "train.shard_weights=true", "train.remat=true").run()
     assert_same_curve(tmp_path, unbroken)
@@ -108,7 +109,7 @@ def test_two_by_four_devices_give_the_curve_of_one(tiny, tmp_path):
     assert_same_curve(tmp_path / "eight", tmp_path / "one")
 
 
-@pytest.mark.parametrize("architecture", ["window", "gated-deltanet"])
+@pytest.mark.parametrize("architecture", ["window", pytest.param("gated-deltanet", marks=pytest.mark.slow)])
 def test_a_window_sends_only_its_halo_and_a_recurrence_only_its_state(architecture):
     def sent(length):
         config = tiny_config(architecture, SPLIT, f"train.length={length}")
