@@ -29,6 +29,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_larger_ablation_keeps_the_runs_of_a_smaller(ablation, pretender):
     assert retrained(ablation, pretender) == ["full", "window"]
     assert retrained(ablation, pretender, "train.checkpoint_every=7", "train.micro_batches=2") == []
@@ -48,6 +49,7 @@ def test_a_changed_run_is_moved_aside_and_comes_back_when_wanted(ablation, prete
     assert len(names(tmp_path / "out/superseded")) == 4 and pretender.trained == ["full", "window"]
 
 
+@pytest.mark.slow
 def test_changed_text_redoes_runs_but_moved_text_does_not(ablation, pretender, tiny, tmp_path):
     ablation().run()
     copy = shutil.copytree(tiny[-2].partition("=")[2], tmp_path / "copy")
@@ -56,6 +58,7 @@ def test_changed_text_redoes_runs_but_moved_text_does_not(ablation, pretender, t
     assert retrained(ablation, pretender, f"data.source={copy}") == ["full", "window"]
 
 
+@pytest.mark.slow
 def test_a_change_to_a_mixers_source_or_its_bases_redoes_its_runs_alone(pretender, tiny, tmp_path, monkeypatch):
 
     (tmp_path / "my_base.py").write_text("class Base: ...\n")
@@ -77,6 +80,7 @@ def test_a_change_to_a_mixers_source_or_its_bases_redoes_its_runs_alone(pretende
     assert retrained(ablation, pretender) == []
 
 
+@pytest.mark.slow
 def test_workers_share_the_runs_and_all_get_the_results(ablation, pretender):
     both = threading.Barrier(2, timeout=60)
     pretender.before = lambda name, config: both.wait()  # no run ends unless the other worker has one too

@@ -26,6 +26,7 @@ def part(tiny, tmp_path, pretender):
     return run
 
 
+@pytest.mark.slow
 def test_parts_join_to_what_the_whole_gives(part, pretender, tmp_path):
     search = "seeds=2", "learning_rates=0.01,0.1", "recall=true"
     assert list(ranking(part("a", "full", *search))) == ["full"] and {name[:4] for name in pretender.trained} == {

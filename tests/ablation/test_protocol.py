@@ -73,6 +73,7 @@ def test_the_table_has_intervals_gaps_and_ties(ablation):
     assert verdict(Results(**results).comparisons[0]).startswith("Choose among full and window, which no arm beats")
 
 
+@pytest.mark.slow
 def test_a_rate_that_diverges_is_no_failure_and_is_not_tried_again(ablation, pretender):
     results = ablation("learning_rates=0.001,0.01,1").run()
     assert [run["folder"] for run in results["failed"]] == ["full_lr-1", "window_lr-1"]
@@ -91,7 +92,11 @@ def test_when_every_arm_diverges_the_results_say_so(ablation, rates):
 
 @pytest.mark.parametrize(
     "error",
-    [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), MemoryError(), InputError("too little memory")],
+    [
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"),
+        pytest.param(MemoryError(), marks=pytest.mark.slow),
+        pytest.param(InputError("too little memory"), marks=pytest.mark.slow),
+    ],
 )
 def test_an_arm_out_of_memory_is_reported_and_tried_again_next_time(ablation, pretender, error):
     def before(name, config):

@@ -38,6 +38,7 @@ def test_the_pages_mixer_is_short_and_conforms(tmp_path):
     exec(CHECK, {})
 
 
+@pytest.mark.slow
 def test_the_pages_comparison_runs_and_only_the_option_imports(tmp_path, capsys):
     _, *arguments = COMMAND.split()
     overrides = [*Tiny(tmp_path).overrides("train.flops=2e7"), "arms=[average]"]

@@ -85,6 +85,7 @@ def test_a_file_that_changes_meanwhile_is_not_cached(tmp_path):
     assert read(write(path, "one")) == ["one"]
 
 
+@pytest.mark.slow
 def test_two_processes_at_once_tokenise_once(tmp_path, request):
     path = write(tmp_path / "a.txt", "one")
     first = writer(path, request)

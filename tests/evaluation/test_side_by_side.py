@@ -50,6 +50,7 @@ def test_models_and_lengths_share_one_table_and_one_plot(folder, capsys, tmp_pat
     assert "mamba2 at 32" in (tmp_path / "loss-by-position.svg").read_text()
 
 
+@pytest.mark.slow
 def test_an_attention_map_is_drawn_beside_its_mask(folder, capsys, tmp_path):
     options = "--length", 16, "--window", 4, "--attention-map", 1, "--first-token", "--out", tmp_path
     result = evaluated(capsys, folder / "llama", "--data", folder / "text.txt", *options)

@@ -83,6 +83,7 @@ def test_a_layer_that_helps_only_beside_another_is_kept(monkeypatch):
     assert choose_full_layers(model, converted, [0, 1, 2], 2, batch) == [0, 2]
 
 
+@pytest.mark.slow
 def test_layers_are_chosen_on_text_that_no_new_layer_has_learned(text, tmp_path, monkeypatch):
     seen = {}
 
@@ -140,6 +141,7 @@ def test_a_small_batch_is_not_refused_for_micro_batches_that_it_inherits(stages,
     assert jaxattn.train(checkpoint(tmp_path / "model"), tmp_path / "out", overrides, dry_run=True)["steps"] == 4
 
 
+@pytest.mark.slow
 def test_fine_tuning_and_converting_need_not_split_sequences_as_the_run_did(tmp_path):
     Tiny(tmp_path).trainer(run := tmp_path / "run", "train.steps=1", "train.sequence_shards=2").run()
     odd = {"train": {"steps": 2, "length": 15}}

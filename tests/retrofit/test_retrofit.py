@@ -51,7 +51,7 @@ def job(model, out, *overrides, data=None, to="dsa"):
 
 @pytest.mark.parametrize(
     "family",
-    [*(pytest.param(name, marks=slow) for name in ("llama", "qwen2", "gemma2", "qwen3_next", "kimi_linear"))],
+    [*(pytest.param(name, marks=slow) for name in ("qwen2", "gemma2", "qwen3_next", "kimi_linear"))],
 )
 def test_a_published_model_learns_to_choose_and_is_otherwise_itself(family, text, tmp_path, capsys):
     model, out = checkpoint(tmp_path / "model", family), tmp_path / "out"

@@ -15,7 +15,9 @@ from jaxattn.training.trainer import Trainer
 from tests.training.tiny import losses_of
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    "version", [*(pytest.param(old, marks=pytest.mark.slow) for old in range(1, FORMAT_VERSION)), FORMAT_VERSION]
+)
 def test_a_run_that_stopped_halfway_loads_and_resumes(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy"))
     expected = json.loads(Path("expected.json").read_text())

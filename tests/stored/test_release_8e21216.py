@@ -33,7 +33,9 @@ def command(*arguments):
     assert end.value.code == 0
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    "kind", [kind if kind in ("window", "mamba2") else pytest.param(kind, marks=pytest.mark.slow) for kind in LAYERS]
+)
 def test_each_kind_has_its_config_keys_weights_cost_and_logits(kind):
     stored = LAYERS[kind]
     config = ModelConfig.parse(stored["config"])

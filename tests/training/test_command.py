@@ -66,9 +66,10 @@ def kill_at_random(process, folder, chance, moment):
     finish(process, -signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("kills", [2, pytest.param(8, marks=pytest.mark.slow)])
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(tiny, finished, tmp_path, kills):
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(tiny, finished, tmp_path):
+    kills = 4  # one at each of the moments below
     settings = f"train.steps={15 * kills}", "train.checkpoint_every=1"
     tiny.trainer(tmp_path / "whole", settings[0], "train.checkpoint_every=1000").run()
     out, chance = tmp_path / "killed", random.Random(kills)

@@ -5,14 +5,18 @@ import numpy as np
 import pytest
 
 import jaxattn
+from benchmarks.h100 import h100_devices
 from benchmarks.memory import config_of, estimated_and_counted
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
 from jaxattn.errors import InputError
 from jaxattn.model.decoder import Model
+from jaxattn.model.devices import Devices
 from jaxattn.ops import hardware, record
 from jaxattn.runtime.chips import CHIPS, read_chip
 from jaxattn.training import memory, preflight
+from jaxattn.training.step import TrainStep
+from tests.chips import compile_step_for_h100
 
 LARGE = {"size": "350m", "model": {"vocab_size": 32000, "dtype": "bfloat16"}}
 
@@ -112,7 +116,10 @@ def test_with_recomputation_a_layer_adds_only_its_weights_and_its_input(architec
 
     def sizes(depth):
         config = config_of(architecture, "2K", depth)
-        return estimated_and_counted(config.replace(train=config.train.replace(batch=16, remat=True)))
+        config = config.replace(train=config.train.replace(batch=16, remat=True))
+        built = compile_step_for_h100(TrainStep(config, Devices(h100_devices()))).memory_analysis()
+        estimate = memory.MemoryEstimator(config).estimate(config.train, 1)
+        return sum(estimate), built.argument_size_in_bytes + built.temp_size_in_bytes
 
     estimated, counted = np.subtract(sizes(4), sizes(2))
     assert counted < 1.2 * estimated

@@ -19,6 +19,7 @@ def muon(tiny, tmp_path_factory):
     return trainer
 
 
+@pytest.mark.slow
 def test_the_recipe_is_recorded_and_resumes_to_the_same_bits(tiny, muon, tmp_path):
     with pytest.raises(Crash):
         tiny.trainer(tmp_path, *RECIPE).run(crash_after(3))

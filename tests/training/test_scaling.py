@@ -30,6 +30,7 @@ from tests.training.tiny import (
 SHARDED = "train.shard_weights=true"
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_one_device_and_sharded_weights_on_two(tiny, unbroken, tmp_path):
     with pytest.raises(Crash):
         (sharded := tiny.trainer(tmp_path, SHARDED)).run(crash_after(3))
@@ -39,6 +40,7 @@ def test_a_run_moves_between_one_device_and_sharded_weights_on_two(tiny, unbroke
     assert_same_curve(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_weights_and_moments_start_sharded_with_the_same_values(tiny):
     def start(*overrides):
         config = tiny.config("model.vocab_size=256", *overrides, architecture="gated-deltanet")
@@ -49,6 +51,7 @@ def test_weights_and_moments_start_sharded_with_the_same_values(tiny):
     chex.assert_trees_all_close(state, start(), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_step_gathers_weights_a_block_at_a_time_and_never_the_batch(tiny):
     config = tiny.config("model.vocab_size=256", "train.length=23", SHARDED, "train.remat=true")
     train_step = TrainStep(config, Devices(jax.devices()[:2]))

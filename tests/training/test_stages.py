@@ -52,7 +52,7 @@ def test_a_stage_reads_on_where_the_last_stopped(tiny, tmp_path):
     np.testing.assert_array_equal(taken, np.concatenate([plain.sequences_of(step) for step in range(5)])[:18])
 
 
-@pytest.mark.parametrize("step", [2, 4, 5])
+@pytest.mark.parametrize("step", [2, *(pytest.param(step, marks=pytest.mark.slow) for step in (4, 5))])
 def test_a_kill_in_a_stage_or_on_its_edge_resumes_to_the_same_bits(tiny, staged, tmp_path, step):
     with pytest.raises(Crash):
         tiny.trainer(tmp_path, STAGES).run(crash_after(step))
@@ -72,6 +72,7 @@ def test_each_stages_last_checkpoint_is_kept_and_loads_with_its_settings(staged)
     assert sum(stage["flops"] for stage in result["stages"]) == result["flops"]
 
 
+@pytest.mark.slow
 def test_eval_tries_another_rope_without_training(staged):
     def loss(**rope):
         return jaxattn.evaluate(staged.folder.path, overrides={"model": rope})["loss"]
@@ -113,6 +114,7 @@ def test_other_stages_cannot_resume_a_run(tiny, staged):
         tiny.trainer(staged.folder.path, STAGES, "stages.1.train.length=64")
 
 
+@pytest.mark.slow
 def test_a_run_continues_at_another_length_and_base_on_other_text(tiny, finished, staged, tmp_path):
     other = write_documents(tmp_path / "other.jsonl", seed=1)
     changes = "train.length=32", "train.batch=2", "train.shard_weights=true", "model.rope_base=1e6", "train.steps=8"

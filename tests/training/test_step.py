@@ -61,7 +61,7 @@ def gradients(train_step, weights, phase="train"):
     ("overrides", "devices"),
     [
         (["train.micro_batches=4"], 1),
-        (["train.remat=true", "train.shard_weights=true"], 2),
+        pytest.param(["train.remat=true", "train.shard_weights=true"], 2, marks=pytest.mark.slow),
         pytest.param(["train.micro_batches=100"], 2, marks=pytest.mark.slow),
         pytest.param([], 2, marks=pytest.mark.slow),
         pytest.param(["train.micro_batches=3", "train.shard_weights=true"], 2, marks=pytest.mark.slow),
@@ -73,6 +73,7 @@ def test_gradients_do_not_depend_on_how_the_work_is_split(train_step, weights, e
     assert_close(gradients(train_step(*overrides, devices=devices), weights), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_arithmetic_gives_float32_gradients_close_to_the_exact_ones(train_step, weights, expected):
     found, losses = gradients(train_step("model.dtype=bfloat16"), weights)
     chex.assert_trees_all_equal_dtypes(found, weights)

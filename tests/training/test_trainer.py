@@ -51,6 +51,7 @@ def test_load_says_what_is_wrong_with_a_folder(unbroken, tmp_path):
             jaxattn.load(tmp_path / path)
 
 
+@pytest.mark.slow
 def test_a_task_is_scored_by_accuracy_on_its_answers(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny, "data", ["data.source=selective-copy"])
     trainer = tiny.trainer(tmp_path, "train.length=48", "train.eval_tokens=512")

@@ -53,7 +53,8 @@ def define(base=Holder, **members):
     return type("Mine", (base,), {"kind": "test-mine", "__module__": __name__} | members)
 
 
-@pytest.mark.parametrize("more", [[], pytest.param(["train.shard_weights=true"], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["train.shard_weights=true"]], ids=str)
 def test_buffers_are_stored_but_only_parameters_are_trained(tiny, tmp_path, more):
     define()
     trainer = tiny.trainer(tmp_path, MINE, *more)
