@@ -5,48 +5,58 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.errors import InputError
-from jaxattn.layers.mixer import Mixer
+from jaxattn.layers.mixer import Flops, Lengths, Mixer
+from jaxattn.layers.roles import ParamRole, describe_parameters
 
 
 def check_state(mixer: Mixer) -> None:
-    """Everything that it holds must be a parameter to train, or a buffer to store."""
-    for path, held in nnx.iter_graph(mixer):
+    """Raises unless all that the mixer holds is a parameter with a valid role, or a buffer to store."""
+    for path, node in nnx.iter_graph(mixer):
         name = f"{type(mixer).__name__}.{path[0]}" if path else ""
-        if isinstance(held, nnx.RngState):  # a step doesn't advance it, so dropout would draw one mask for ever
+        if isinstance(node, nnx.RngState):  # a step doesn't advance it, so dropout would draw one mask for ever
             raise InputError(
                 f"{name} holds RNG state, which training doesn't carry from step to step; "
                 "use rngs only to draw the weights, and leave out dropout"
             )
-        if isinstance(held, jax.Array | np.ndarray):
+        if isinstance(node, jax.Array | np.ndarray):
             raise InputError(f"{name} holds a bare array; use nnx.Param to train it, or nnx.Variable to store it")
+    describe_parameters(mixer)  # raises for an invalid role
 
 
 def check_flops(mixer: Mixer, width: int, length: int) -> None:
-    """A layer that understates its cost would get more tokens than the others for one budget."""
-
-    def is_projection(path: tuple, shape: tuple[int, ...]) -> bool:
-        is_table = path[-1] == "embedding" or path[0] in mixer.no_decay
-        return path[-1] == "kernel" or (len(shape) > 1 and width in shape and not is_table)
-
-    weights = nnx.to_flat_state(nnx.state(mixer, nnx.Param))
-    least = sum(2 * np.prod(weight.shape) for path, weight in weights if is_projection(path, weight.shape))
+    """Raises if the mixer understates its cost, which would get it more tokens than the others for one budget."""
+    name = type(mixer).__name__
+    forward = _least_forward_flops(mixer, width)
     lengths = np.arange(1.0, length + 1)
-    declared = {"forward_flops": (mixer.forward_flops(lengths), least)}
-    declared["train_flops"] = mixer.train_flops(lengths, "train"), 3 * least
+    _check_declared(f"{name}'s forward_flops", mixer.forward_flops(lengths), lengths, forward)
+    _check_declared(f"{name}'s train_flops", mixer.train_flops(lengths, "train"), lengths, 3 * forward)
     if mixer.has_dense_phase:
-        declared["train_flops in the dense phase"] = mixer.train_flops(lengths, "dense"), 3 * least
-    for method, (flops, projections) in declared.items():
-        name = f"{type(mixer).__name__}'s {method}"
-        if np.shape(flops) != lengths.shape or not np.all(np.isfinite(flops) & (flops > 0)):
-            raise InputError(f"{name} must give one positive number of FLOPs for each token")
-        if flops.mean() < projections / 2:
-            raise InputError(
-                f"{name} declares {flops.mean():,.0f} FLOPs a token, but its projections alone cost {projections:,}"
-            )
+        dense = mixer.train_flops(lengths, "dense")
+        _check_declared(f"{name}'s train_flops in the dense phase", dense, lengths, 3 * forward)
+
+
+def _least_forward_flops(mixer: Mixer, width: int) -> int:
+    """Returns what a token costs in the mixer's matrices and filters."""
+    flops = 0
+    for parameter in describe_parameters(mixer).values():
+        # A bare array with no axis of the model's width may well be a table, and a guess must not refuse a layer.
+        may_be_table = parameter.is_guessed and width not in parameter.shape
+        if parameter.role & (ParamRole.MATRIX | ParamRole.FILTER) and not may_be_table:
+            flops += 2 * parameter.size
+    return flops
+
+
+def _check_declared(method: str, flops: Flops, lengths: Lengths, least: int) -> None:
+    if np.shape(flops) != lengths.shape or not np.all(np.isfinite(flops) & (flops > 0)):
+        raise InputError(f"{method} must give one positive number of FLOPs for each token")
+    if flops.mean() < least / 2:
+        raise InputError(
+            f"{method} declares {flops.mean():,.0f} FLOPs a token, but its projections alone cost {least:,}"
+        )
 
 
 def check_unchanged(mixer: Mixer, arrays_before: list) -> None:
-    """After a call. The model calls a copy of the layer, so what that wrote would be lost."""
+    """Raises if a call changed the mixer's variables. The model calls a copy, so the change would be lost."""
     if list(map(id, jax.tree.leaves(mixer))) != list(map(id, arrays_before)):
         raise InputError(
             f"{type(mixer).__name__} changes its own variables when called, and training wouldn't keep that"

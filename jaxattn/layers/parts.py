@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxattn.errors import InputError
+from jaxattn.layers.roles import ParamRole, describe_parameters
 
 PerHead = Float[Array, "batch time _ _"]  # heads, then their channels
 Channels = Float[Array, "batch time channels"]
@@ -22,7 +23,7 @@ validated = pydantic.validate_call(config=pydantic.ConfigDict(arbitrary_types_al
 
 
 def compute_dtype(dtype: Any) -> jnp.dtype:
-    """The type of a layer's activations. Its weights are always float32."""
+    """Returns the type of a layer's activations. Its weights are always float32."""
     return jnp.dtype(jnp.float32 if dtype is None else dtype)
 
 
@@ -35,17 +36,24 @@ def head_size(width: int, heads: int, head_dim: int | None) -> int:
 def normal(
     deviation: float, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any = jnp.float32
 ) -> Float[Array, "..."]:
-    """A generator is slow to compile, and that for each shape. So a small array is the start of one of a fixed size."""
-    if (count := math.prod(shape)) > _FEW_WEIGHTS:
+    """Draws normal weights.
+
+    A generator is slow to compile, and is compiled for each shape. So a small array is cut from one of a fixed size.
+    """
+    count = math.prod(shape)
+    if count > _FEW_WEIGHTS:
         return deviation * jax.random.normal(key, shape, dtype)
-    return (deviation * jax.random.normal(key, (_FEW_WEIGHTS,), dtype))[:count].reshape(shape)
+    draws = deviation * jax.random.normal(key, (_FEW_WEIGHTS,), dtype)
+    return draws[:count].reshape(shape)
 
 
 def projection(
     inputs: int, outputs: int, *, bias: bool = False, depth: int | None = None, dtype: jnp.dtype, rngs: nnx.Rngs
 ) -> nnx.Linear:
-    """One that writes to the residual stream is given the model's `depth`, and starts smaller, as in GPT-2."""
-    variance = 1 / inputs / (2 * depth if depth else 1)
+    """Returns a linear map. One that writes to the residual stream takes `depth`, and starts smaller, as in GPT-2."""
+    variance = 1 / inputs
+    if depth:
+        variance /= 2 * depth
     return nnx.Linear(
         inputs,
         outputs,
@@ -58,9 +66,9 @@ def projection(
 
 
 def projection_flops(module: nnx.Module) -> int:
-    """For one token to pass through every linear map in `module`."""
-    linear = (part for _, part in nnx.iter_modules(module) if isinstance(part, nnx.Linear))
-    return sum(2 * part.in_features * part.out_features for part in linear)
+    """Returns the FLOPs for one token to pass through every matrix in `module`."""
+    parameters = describe_parameters(module).values()
+    return sum(2 * parameter.size for parameter in parameters if ParamRole.MATRIX in parameter.role)
 
 
 def split_heads(x: Channels, head_dim: int) -> PerHead:
@@ -72,15 +80,22 @@ def join_heads(x: PerHead) -> Channels:
 
 
 class RMSNorm(nnx.Module):
-    """A zero-centred one multiplies by `1 + scale`, and starts at zero. Each of its `groups` is normalised alone."""
+    """Divides each of `groups` equal parts of the features by its root mean square, and multiplies by a `scale`.
+
+    A zero-centred norm multiplies by `1 + scale`, and its scale starts at zero.
+    """
 
     def __init__(
         self, features: int, eps: float, dtype: jnp.dtype, *, zero_centred: bool = False, groups: int = 1
     ) -> None:
-        self.offset, self.groups, self.eps, self.dtype = float(zero_centred), groups, eps, dtype
+        self.offset = 1.0 if zero_centred else 0.0
+        self.groups = groups
+        self.eps = eps
+        self.dtype = dtype
         self.scale = nnx.Param(jnp.full(features, 1 - self.offset, jnp.float32))
 
     def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
         grouped = x.astype(jnp.float32).reshape(*x.shape[:-1], self.groups, -1)
-        unit = (grouped * jax.lax.rsqrt((grouped * grouped).mean(-1, keepdims=True) + self.eps)).reshape(x.shape)
+        mean_square = (grouped * grouped).mean(-1, keepdims=True)
+        unit = (grouped * jax.lax.rsqrt(mean_square + self.eps)).reshape(x.shape)
         return (unit * (self.offset + self.scale[...])).astype(self.dtype)

@@ -1,20 +1,22 @@
-"""What the seven recurrent layers have in common: a state of fixed size, its cost, and a learned decay."""
+"""What the recurrent layers have in common: a state of fixed size, its cost, and a learned decay."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxattn import ops
 from jaxattn.layers.mixer import Flops, Lengths, Mixer, SegmentIds
 from jaxattn.layers.parts import PerHead, projection_flops
+from jaxattn.layers.roles import ParamRole
 from jaxattn.layers.segments import positions
-from jaxattn.layers.sequence_parallel import SequenceShard, State
+from jaxattn.layers.sequence_parallel import SequenceShard, State, Transition
 from jaxattn.layers.short_conv import ShortConvolution, Tail
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.blocks import contract
@@ -31,7 +33,9 @@ class RecurrentCache(NamedTuple):
 
 
 class RecurrentMixer(Mixer):
-    no_decay = ("conv", "decay")
+    """The base class of the layers that keep a matrix for each head, and call `recur` to write and read it."""
+
+    no_decay = ("conv", "decay")  # whatever a subclass puts there
     splits_time = True
     # How often a token multiplies by the whole state: to write it and to read it, at least.
     state_passes: ClassVar[int] = 2
@@ -54,7 +58,7 @@ class RecurrentMixer(Mixer):
         shard: SequenceShard | None = None,
         scale: float = 1,
     ) -> tuple[PerHead, State]:
-        """`ops.delta_rule`, or without `beta`, `ops.linear_attention`. With a `shard`, it spans the devices."""
+        """Runs `ops.delta_rule`, or without `beta`, `ops.linear_attention`. With a `shard`, it spans the devices."""
         op: Any = ops.linear_attention if beta is None else functools.partial(ops.delta_rule, beta=beta)
         run = functools.partial(
             op, q, k, log_decay=log_decay, segment_ids=segment_ids, scale=scale, backend=self.backend
@@ -64,18 +68,14 @@ class RecurrentMixer(Mixer):
             return out, state
 
         # A recurrence is linear in the state that enters a part, so each device adds that state's share afterwards.
-        (_, length, heads, _), key = v.shape, k.shape[-1]
-        real = shard.own(shard.segment_ids) >= 0
-        inherits = (real & (positions(segment_ids, shard=shard) > jnp.arange(length)))[..., None, None]
+        inherits = _continues_earlier_part(segment_ids, shard)
         if beta is None:
-            log_decay = jnp.zeros(v.shape[:3]) if log_decay is None else log_decay
-            left = jnp.exp(jnp.where(inherits, log_decay.reshape(*v.shape[:3], -1), 0).cumsum(1)) * inherits
-            reads, transition = scale * left * q.repeat(heads // q.shape[2], axis=2), left[:, -1]
+            reads, transition = _through_decay(q, v, log_decay, inherits, scale)
         else:
-            identity = jnp.broadcast_to(jnp.eye(key) * inherits[:, :1], (len(v), heads, key, key))
-            reads, transition = run(jnp.zeros((*v.shape[:3], key), v.dtype), state=identity)
+            reads, transition = _through_delta_rule(run, k, v, inherits)
         entering = shard.entering_state(transition, state)
-        return (out + contract("bthk,bhkv->bthv", reads.astype(entering.dtype), entering)).astype(out.dtype), state
+        inherited = contract("bthk,bhkv->bthv", reads.astype(entering.dtype), entering)
+        return (out + inherited).astype(out.dtype), state
 
     @property
     def _tail_shape(self) -> tuple[int, int]:
@@ -84,7 +84,8 @@ class RecurrentMixer(Mixer):
     def init_cache(self, batch: int, max_length: int) -> RecurrentCache:
         check_count("batch", batch)
         state = jnp.zeros((batch, *self.state_shape), jnp.float32)
-        return RecurrentCache(state, jnp.zeros((batch, *self._tail_shape), self.dtype))
+        tail = jnp.zeros((batch, *self._tail_shape), self.dtype)
+        return RecurrentCache(state, tail)
 
     def forward_flops(self, lengths: Lengths) -> Flops:
         earlier_taps, channels = self._tail_shape
@@ -92,11 +93,42 @@ class RecurrentMixer(Mixer):
         return np.full_like(lengths, projection_flops(self) + 2 * multiplies)
 
     def cache_bytes(self, length: int, entry_bytes: int) -> int:
-        return 4 * math.prod(self.state_shape) + math.prod(self._tail_shape) * entry_bytes
+        state_bytes = 4 * math.prod(self.state_shape)  # it is always float32
+        return state_bytes + math.prod(self._tail_shape) * entry_bytes
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         distance = np.subtract.outer(np.arange(length), np.arange(length)).clip(0)
         return np.tri(length) / (1 + 16 * distance / length)
+
+
+def _continues_earlier_part(segment_ids: SegmentIds, shard: SequenceShard) -> Bool[Array, "batch time 1 1"]:
+    """Says which of this device's tokens are in a document that began on an earlier device."""
+    is_real = shard.own(shard.segment_ids) >= 0
+    began_earlier = positions(segment_ids, shard=shard) > jnp.arange(shard.length)
+    return (is_real & began_earlier)[..., None, None]
+
+
+def _through_decay(
+    q: PerHead, v: PerHead, log_decay: LogDecay | None, inherits: Bool[Array, "batch time 1 1"], scale: float
+) -> tuple[PerHead, Transition]:
+    """Returns how each token reads the state that enters this part, and how much of that state outlasts the part."""
+    batch, length, heads, _ = v.shape
+    if log_decay is None:
+        log_decay = jnp.zeros((batch, length, heads))
+    log_decay = jnp.where(inherits, log_decay.reshape(batch, length, heads, -1), 0)
+    remaining = jnp.exp(log_decay.cumsum(1)) * inherits
+    reads = scale * remaining * q.repeat(heads // q.shape[2], axis=2)
+    return reads, remaining[:, -1]
+
+
+def _through_delta_rule(
+    run: Callable[..., tuple[PerHead, State]], k: PerHead, v: PerHead, inherits: Bool[Array, "batch time 1 1"]
+) -> tuple[PerHead, Transition]:
+    """Returns what `_through_decay` does, by running the recurrence on an identity matrix with values of zero."""
+    batch, length, heads, _ = v.shape
+    key_dim = k.shape[-1]
+    identity = jnp.broadcast_to(jnp.eye(key_dim) * inherits[:, :1], (batch, heads, key_dim, key_dim))
+    return run(jnp.zeros((batch, length, heads, key_dim), v.dtype), state=identity)
 
 
 class Decay(nnx.Module):
@@ -107,15 +139,19 @@ class Decay(nnx.Module):
 
     def __init__(self, rates: Float[Array, "..."], dt_shape: tuple[int, ...], *, rngs: nnx.Rngs) -> None:
         log_dt = jax.random.uniform(rngs.params(), dt_shape, jnp.float32, math.log(1e-3), math.log(0.1))
-        self.log_rate = nnx.Param(jnp.log(rates))  # the papers' A_log
-        self.step_bias = nnx.Param(jnp.log(jnp.expm1(jnp.exp(log_dt))))  # their dt_bias
+        self.log_rate = nnx.Param(jnp.log(rates), role=ParamRole.NO_DECAY)  # the papers' A_log
+        self.step_bias = nnx.Param(jnp.log(jnp.expm1(jnp.exp(log_dt))), role=ParamRole.NO_DECAY)  # their dt_bias
 
     @classmethod
     def drawn(
         cls, rates_shape: tuple[int, ...], dt_shape: tuple[int, ...], start: DecayInit, *, rngs: nnx.Rngs
     ) -> "Decay":
-        """Mamba-2 draws rates from 1 to 16, so a typical head forgets in 12 tokens, and few heads may all be so."""
-        decay = cls(jax.random.uniform(rngs.params(), rates_shape, jnp.float32, 1, 16), dt_shape, rngs=rngs)
+        """Returns a decay whose rates are drawn as in Mamba-2, or `spread` over memories of 16 to 1,024 tokens.
+
+        Mamba-2 draws rates from 1 to 16, so a typical head forgets in 12 tokens, and with few heads all of them may.
+        """
+        rates = jax.random.uniform(rngs.params(), rates_shape, jnp.float32, 1, 16)
+        decay = cls(rates, dt_shape, rngs=rngs)
         if start == "spread":
             heads = rates_shape[0]
             memories = np.geomspace(*_MEMORIES, heads) if heads > 1 else np.sqrt(np.prod(_MEMORIES, keepdims=True))
@@ -124,6 +160,7 @@ class Decay(nnx.Module):
         return decay
 
     def __call__(self, x: Float[Array, "batch time dt"]) -> tuple[Float[Array, "..."], LogDecay]:
-        """`dt`, and the log decay."""
-        dt = jax.nn.softplus(x.astype(jnp.float32).reshape(*x.shape[:2], *self.step_bias.shape) + self.step_bias[...])
+        """Returns `dt` and the log decay."""
+        x = x.astype(jnp.float32).reshape(*x.shape[:2], *self.step_bias.shape)
+        dt = jax.nn.softplus(x + self.step_bias[...])
         return dt, -jnp.exp(self.log_rate[...]) * dt

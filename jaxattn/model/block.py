@@ -1,4 +1,4 @@
-"""One block of the decoder: a mixer and a SwiGLU MLP, each behind a norm and added to the residual stream."""
+"""One block of the decoder: a mixer and an MLP, each behind a norm and added to the residual stream."""
 
 import functools
 
@@ -8,93 +8,106 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from jaxattn.config.mixers import build_mixer
-from jaxattn.config.model import ModelConfig, ModelSettings
+from jaxattn.config.model import ModelConfig
 from jaxattn.errors import InputError
 from jaxattn.layers import declarations
 from jaxattn.layers.mixer import MIXERS, Activations, AuxLosses, Phase, SegmentIds, SeqLengths
-from jaxattn.layers.parts import RMSNorm, projection
+from jaxattn.layers.parts import RMSNorm
+from jaxattn.layers.roles import has_auxiliary_weights
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.layers.short_conv import ShortConvolution
-
-
-class MLP(nnx.Module):
-    def __init__(self, settings: ModelSettings, *, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(projection, bias=settings.mlp_bias, dtype=settings.compute_dtype, rngs=rngs)
-        self.activation = settings.activation
-        self.gate = None if self.activation == "relu2" else linear(settings.width, settings.mlp_width)
-        self.up = linear(settings.width, settings.mlp_width)
-        self.down = linear(settings.mlp_width, settings.width, depth=settings.depth)
-
-    def __call__(self, x: Activations) -> Activations:
-        if self.gate is None:
-            return self.down(jnp.square(jax.nn.relu(self.up(x))))
-        # Recomputing the activation is cheaper than writing it to memory and reading it back.
-        gated = jax.checkpoint(lambda gate, up: getattr(jax.nn, self.activation)(gate) * up)
-        return self.down(gated(self.gate(x), self.up(x)))
+from jaxattn.model.mlp import build_mlp
 
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int, *, rngs: nnx.Rngs) -> None:
-        model, name = config.model, config.pattern[layer % len(config.pattern)]
-        own, norm = config.mixer(name), functools.partial(RMSNorm, model.width, model.norm_eps, model.compute_dtype)
-        given = {"dtype": model.compute_dtype, "depth": model.depth, "layer": layer, "norm_eps": model.norm_eps}
+        model = config.model
+        name = config.pattern[layer % len(config.pattern)]
+        settings = config.mixer(name)
         try:
-            self.mixer = build_mixer(MIXERS[own.kind], own, model.width, rngs=rngs, **given)
+            self.mixer = build_mixer(
+                MIXERS[settings.kind],
+                settings,
+                model.width,
+                rngs=rngs,
+                dtype=model.compute_dtype,
+                depth=model.depth,
+                layer=layer,
+                norm_eps=model.norm_eps,
+            )
             declarations.check_state(self.mixer)
         except InputError as error:
             raise InputError(f"mixers.{name}: {error}") from None
-        self.dtype, self.multiplier = model.compute_dtype, model.residual_multiplier
-        self.mixer_norm = norm() if own.pre_norms else None
-        self.mixer_post_norm = norm() if own.post_norms else None
-        self.mlp_norm = norm() if own.mlp and own.pre_norms else None
-        self.mlp = MLP(model, rngs=rngs) if own.mlp else None
-        self.mlp_post_norm = norm() if own.mlp and own.post_norms else None
+
+        self.dtype = model.compute_dtype
+        self.multiplier = model.residual_multiplier
+        norm = functools.partial(RMSNorm, model.width, model.norm_eps, model.compute_dtype)
+        self.mixer_norm = norm() if settings.pre_norms else None
+        self.mixer_post_norm = norm() if settings.post_norms else None
+        self.mlp_norm = norm() if settings.mlp and settings.pre_norms else None
+        self.mlp = build_mlp(model, rngs=rngs) if settings.mlp else None
+        self.mlp_post_norm = norm() if settings.mlp and settings.post_norms else None
         # A Canon layer (Allen-Zhu, Physics of Language Models 4.1) gives any mixer the last few tokens for free.
-        self.canon = ShortConvolution(model.width, own.canon_taps, rngs=rngs) if own.canon_taps else None
+        self.canon = ShortConvolution(model.width, settings.canon_taps, rngs=rngs) if settings.canon_taps else None
 
     def __call__(
         self, x: Activations, segment_ids: SegmentIds, phase: Phase, shard: SequenceShard | None = None
     ) -> tuple[Activations, AuxLosses]:
-        mixer, normed = self.mixer, self.before_mixer(x, segment_ids, shard)
-        if mixer.auxiliary:
+        mixer = self.mixer
+        normed = self.before_mixer(x, segment_ids, shard)
+        if has_auxiliary_weights(mixer):
             # No other layer waits for these weights' gradients, so XLA would leave them for last, and keep what they
             # need of every layer until then. In the backward pass, this ties them to the input's gradient.
             mixer, normed = jax.lax.optimization_barrier((mixer, normed))
-        arrays = jax.tree.leaves(mixer)
+        arrays_before = jax.tree.leaves(mixer)
         if shard is None:
             mixed, losses = mixer.with_losses(normed, segment_ids, phase)
         elif mixer.splits_time:
             mixed, losses = mixer.with_losses(normed, segment_ids, phase, shard=shard)
         else:
-            mixed, losses = shard.own(mixer.with_losses(shard.whole(normed), shard.segment_ids, phase))
-        declarations.check_unchanged(mixer, arrays)
+            of_whole_sequences = mixer.with_losses(shard.whole(normed), shard.segment_ids, phase)
+            mixed, losses = shard.own(of_whole_sequences)
+        declarations.check_unchanged(mixer, arrays_before)
         return self.after_mixer(x, mixed), losses
 
     def init_cache(self, batch: int, max_length: int) -> PyTree:
-        """The mixer's. With a Canon layer, that and the convolution's last inputs."""
+        """Returns the mixer's empty cache. With a Canon layer, it is paired with the convolution's last inputs."""
         cache = self.mixer.init_cache(batch, max_length)
-        return (cache, jnp.zeros((batch, *self.canon.tail_shape), self.dtype)) if self.canon else cache
+        if self.canon is None:
+            return cache
+        return cache, jnp.zeros((batch, *self.canon.tail_shape), self.dtype)
 
     def extend(self, x: Activations, cache: PyTree, seq_lengths: SeqLengths) -> tuple[Activations, PyTree]:
         normed = self._read(x, self.mixer_norm)
-        if self.canon:
-            cache, tail = cache
-            nearby, tail = self.canon.extend(normed, tail, seq_lengths)
-            normed += nearby
-        mixed, cache = self.mixer.extend(normed, cache, seq_lengths)
-        return self.after_mixer(x, mixed), (cache, tail) if self.canon else cache
+        if self.canon is None:
+            mixed, cache = self.mixer.extend(normed, cache, seq_lengths)
+            return self.after_mixer(x, mixed), cache
+        mixer_cache, tail = cache
+        convolved, tail = self.canon.extend(normed, tail, seq_lengths)
+        mixed, mixer_cache = self.mixer.extend(normed + convolved, mixer_cache, seq_lengths)
+        return self.after_mixer(x, mixed), (mixer_cache, tail)
 
     def before_mixer(self, x: Activations, segment_ids: SegmentIds, shard: SequenceShard | None = None) -> Activations:
+        """Returns the mixer's input, given the residual stream."""
         normed = self._read(x, self.mixer_norm)
-        return normed + self.canon(normed, segment_ids, shard) if self.canon else normed
+        if self.canon is None:
+            return normed
+        return normed + self.canon(normed, segment_ids, shard)
 
     def after_mixer(self, x: Activations, mixed: Activations) -> Activations:
+        """Returns the residual stream with the mixer's output added, and then the MLP's."""
         x = self._add(x, mixed, self.mixer_post_norm)
-        return self._add(x, self.mlp(self._read(x, self.mlp_norm)), self.mlp_post_norm) if self.mlp else x
+        if self.mlp is None:
+            return x
+        transformed = self.mlp(self._read(x, self.mlp_norm))
+        return self._add(x, transformed, self.mlp_post_norm)
 
     def _read(self, x: Activations, norm: RMSNorm | None) -> Activations:
         return norm(x) if norm else x.astype(self.dtype)
 
     def _add(self, x: Activations, added: Activations, norm: RMSNorm | None) -> Activations:
-        added = norm(added) if norm else added
-        return x + (added if self.multiplier == 1 else self.multiplier * added)
+        if norm is not None:
+            added = norm(added)
+        if self.multiplier != 1:
+            added = self.multiplier * added
+        return x + added

@@ -1,17 +1,18 @@
-"""What a model costs, by formula: each mixer's own, plus the MLPs and the head."""
+"""What a model costs, by formula: each mixer's and each MLP's own count, plus the head."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from flax import nnx
 
 from jaxattn.layers.mixer import Flops, Lengths, Phase
-from jaxattn.layers.parts import projection_flops
-from jaxattn.model.decoder import Model
+from jaxattn.model.decoder import Model, named_weights
 
 
 class Cost(NamedTuple):
-    """For one document of some length. Bytes are those of one sequence's cache, without the weights."""
+    """The cost of one document of some length. Bytes are those of one sequence's cache, without the weights."""
 
     parameters: int
     train_flops_per_token: float
@@ -22,20 +23,36 @@ class Cost(NamedTuple):
     decode_score_flops_per_token: float  # the part of a decoding step that compares the token with earlier ones
 
 
+def count_parameters(modules: Iterable[nnx.Module]) -> int:
+    count = 0
+    for module in modules:
+        count += sum(weight.size for weight in named_weights(module, nnx.Param).values())
+    return count
+
+
 def parameters(model: Model) -> int:
-    return sum(weight.size for weight in model.parameters().values())
+    return count_parameters([model])
 
 
 def block_parameters(model: Model) -> int:
-    return sum(weight.size for path, weight in model.parameters().items() if path.startswith("blocks."))
+    return count_parameters(model.blocks)
 
 
 def mlp_parameters(model: Model) -> int:
-    return sum(weight.size for path, weight in model.parameters().items() if ".mlp." in path)
+    return count_parameters(model.mlps)
+
+
+def other_flops(model: Model) -> float:
+    """Returns one token's FLOPs outside the mixers: in the MLPs, the Canon layers and the head."""
+    mlp_flops = sum(mlp.forward_flops() for mlp in model.mlps)
+    canon_weights = sum(block.canon.kernel.size for block in model.blocks if block.canon)
+    return mlp_flops + 2.0 * (model.embedding.size + canon_weights)
 
 
 def train_flops(model: Model, lengths: Lengths, phase: Phase) -> Flops:
-    return np.sum([mixer.train_flops(lengths, phase) for mixer in model.mixers], axis=0) + 3 * other_flops(model)
+    """Returns each token's FLOPs in both passes, given the length of its document so far."""
+    mixer_flops = np.sum([mixer.train_flops(lengths, phase) for mixer in model.mixers], axis=0)
+    return mixer_flops + 3 * other_flops(model)
 
 
 def bytes_of_a_number(model: Model) -> int:
@@ -44,25 +61,24 @@ def bytes_of_a_number(model: Model) -> int:
 
 
 def cost(model: Model, length: int, dense_fraction: float, entry_bytes: int | None = None) -> Cost:
+    """Returns the cost of a document of that length, if `dense_fraction` of training is in the dense phase."""
+    mixers = model.mixers
     lengths = np.arange(1.0, length + 1)
-    forward = sum((mixer.forward_flops(lengths) for mixer in model.mixers), np.full(length, other_flops(model)))
-    dense, main = (train_flops(model, lengths, phase).mean() for phase in (model.phases[0], model.phases[-1]))
+    outside_mixers = other_flops(model)
+    forward_flops = np.full(length, outside_mixers)
+    for mixer in mixers:
+        forward_flops = forward_flops + mixer.forward_flops(lengths)
+    dense_flops = train_flops(model, lengths, model.phases[0]).mean()
+    main_flops = train_flops(model, lengths, model.phases[-1]).mean()
+
     entry_bytes = entry_bytes or bytes_of_a_number(model)
-    tails = entry_bytes * sum(math.prod(block.canon.tail_shape) for block in model.blocks if block.canon)
+    canon_bytes = entry_bytes * sum(math.prod(block.canon.tail_shape) for block in model.blocks if block.canon)
     return Cost(
         parameters=parameters(model),
-        train_flops_per_token=float(main + dense_fraction * (dense - main)),
-        cache_bytes=tails + sum(mixer.cache_bytes(length, entry_bytes) for mixer in model.mixers),
-        prefill_flops=float(forward.sum()),
-        decode_flops_per_token=sum(mixer.decode_flops(length) for mixer in model.mixers) + other_flops(model),
-        decode_bytes_per_token=tails + sum(mixer.decode_bytes(length, entry_bytes) for mixer in model.mixers),
-        decode_score_flops_per_token=sum(mixer.decode_score_flops(length) for mixer in model.mixers),
-    )
-
-
-def other_flops(model: Model) -> float:
-    """For a token, outside the mixers."""
-    canons = sum(block.canon.kernel.size for block in model.blocks if block.canon)
-    return sum(projection_flops(block.mlp) for block in model.blocks if block.mlp) + 2.0 * (
-        model.embedding.size + canons
+        train_flops_per_token=float(main_flops + dense_fraction * (dense_flops - main_flops)),
+        cache_bytes=canon_bytes + sum(mixer.cache_bytes(length, entry_bytes) for mixer in mixers),
+        prefill_flops=float(forward_flops.sum()),
+        decode_flops_per_token=sum(mixer.decode_flops(length) for mixer in mixers) + outside_mixers,
+        decode_bytes_per_token=canon_bytes + sum(mixer.decode_bytes(length, entry_bytes) for mixer in mixers),
+        decode_score_flops_per_token=sum(mixer.decode_score_flops(length) for mixer in mixers),
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import jax
@@ -16,10 +16,12 @@ from jaxattn.errors import InputError
 from jaxattn.layers.kv_cache import check_room
 from jaxattn.layers.mixer import Activations, AuxLosses, Mixer, Phase, SegmentIds
 from jaxattn.layers.parts import RMSNorm, normal
+from jaxattn.layers.roles import LARGE_WEIGHTS, ParamRole, describe_parameters, dotted
 from jaxattn.layers.segments import padding
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.model.batch import Batch
 from jaxattn.model.block import Block
+from jaxattn.model.mlp import MLP
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.checks import check_count, check_integers, check_shapes
 from jaxattn.ops.softmax import capped
@@ -52,48 +54,44 @@ class Head:
 
     def __call__(self, hidden: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
         logits = contract("...d,vd->...v", hidden, self.matrix.astype(hidden.dtype))
-        return capped(logits if self.divisor == 1 else logits / self.divisor, self.softcap)
+        if self.divisor != 1:
+            logits = logits / self.divisor
+        return capped(logits, self.softcap)
 
 
 class Model(nnx.Module):
     """A language model whose blocks repeat a pattern of mixers."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, blocks: Sequence[Block] = ()) -> None:
-        self.settings = settings = config.model
+        settings = config.model
         assert settings.vocab_size, "the tokenizer sets model.vocab_size"
+        self.settings = settings
         shape = settings.vocab_size, settings.width
-        self.embedding = nnx.Param(normal(settings.width**-0.5, rngs.params(), shape))
+        self.embedding = nnx.Param(normal(settings.width**-0.5, rngs.params(), shape), role=ParamRole.EMBEDDING)
         if not settings.tie_embeddings:
-            self.unembedding = nnx.Param(normal(0.02, rngs.params(), shape))
-        self.blocks = nnx.List(blocks or [Block(config, layer, rngs=rngs) for layer in range(settings.depth)])
+            self.unembedding = nnx.Param(normal(0.02, rngs.params(), shape), role=ParamRole.EMBEDDING)
+        if not blocks:
+            blocks = [Block(config, layer, rngs=rngs) for layer in range(settings.depth)]
+        self.blocks = nnx.List(blocks)
         self.norm = RMSNorm(settings.width, settings.norm_eps, settings.compute_dtype)
 
     @classmethod
     def abstract(cls, config: ModelConfig) -> "Model":
-        """A model with shapes in place of weights. Building a block is slow, so alike ones are copies."""
+        """Returns a model with shapes in place of weights."""
 
         def build() -> Model:
-            rngs, alike = (
-                nnx.Rngs(0),
-                {
-                    name: config.pattern.index(name)
-                    for name in set(config.pattern)
-                    if not knows_its_layer(config.mixer(name))
-                },
-            )
-            block = functools.cache(lambda layer: Block(config, layer, rngs=rngs))
-            blocks = [
-                jax.tree.map(lambda x: x, block(alike.get(name, layer))) for layer, name in enumerate(config.layers)
-            ]
-            return cls(config, rngs=rngs, blocks=blocks)
+            rngs = nnx.Rngs(0)
+            return cls(config, rngs=rngs, blocks=_blocks_as_copies(config, rngs))
 
         return jax.eval_shape(build)
 
     def __call__(
         self, tokens: Int[ArrayLike, "batch time"], segment_ids: Int[ArrayLike, "batch time"] | None = None
     ) -> Logits:
-        """The float32 logits of each token's successor."""
-        return _logits(self, jnp.asarray(tokens), None if segment_ids is None else jnp.asarray(segment_ids))
+        """Returns the float32 logits of each token's successor."""
+        if segment_ids is not None:
+            segment_ids = jnp.asarray(segment_ids)
+        return _logits(self, jnp.asarray(tokens), segment_ids)
 
     def hidden(
         self,
@@ -104,26 +102,31 @@ class Model(nnx.Module):
         remat: bool = False,
         shard: SequenceShard | None = None,
     ) -> tuple[Activations, AuxLosses]:
-        """What the head reads, and each auxiliary loss for each token, summed over layers.
+        """Returns what the head reads, and each auxiliary loss for each token, summed over layers.
 
         With a `shard`, the arguments are whole sequences, and the results are this device's part of them.
         """
-        tokens, segment_ids = jnp.asarray(tokens), None if segment_ids is None else jnp.asarray(segment_ids)
+        tokens = jnp.asarray(tokens)
+        if segment_ids is not None:
+            segment_ids = jnp.asarray(segment_ids)
         check_shapes(tokens=(tokens, "batch time"), segment_ids=(segment_ids, "batch time"))
         if shard:
             tokens, segment_ids = shard.own((tokens, segment_ids))
-        run = functools.partial(Block.__call__, segment_ids=segment_ids, phase=phase, shard=shard)
-        apply = jax.jit(jax.checkpoint(run) if remat else run)  # so that alike blocks are traced only once
-        x, totals = self.embed(tokens, segment_ids), AuxLosses()
+        run_block = functools.partial(Block.__call__, segment_ids=segment_ids, phase=phase, shard=shard)
+        apply = jax.jit(jax.checkpoint(run_block) if remat else run_block)  # so that alike blocks are traced only once
+
+        x = self.embed(tokens, segment_ids)
+        totals: AuxLosses = {}
         for block in self.blocks:
             x, losses = apply(block, x)
             if losses:  # or XLA would leave them for last, and keep their inputs until then
                 x, losses = jax.lax.optimization_barrier((x, losses))
-            totals |= {name: totals.get(name, 0) + loss for name, loss in losses.items()}
+            for name, loss in losses.items():
+                totals[name] = totals.get(name, 0) + loss
         return self.norm(x), totals
 
     def mixer_inputs(self, batches: Sequence[Batch]) -> Iterator[list[Activations]]:
-        """For each layer in turn, what its mixer gets for each batch. A layer runs only when the next is asked for."""
+        """Yields, layer by layer, what the mixer gets for each batch. A layer runs only when the next is asked for."""
         documents = [jnp.asarray(batch.segment_ids) for batch in batches]
         streams = [self.embed(jnp.asarray(batch.inputs), ids) for batch, ids in zip(batches, documents, strict=True)]
         for block in self.blocks:
@@ -131,13 +134,17 @@ class Model(nnx.Module):
             streams = [through_block(block, x, ids) for x, ids in zip(streams, documents, strict=True)]
 
     def embed(self, tokens: Int[Array, "batch time"], segment_ids: SegmentIds = None) -> Activations:
-        """The residual stream, which stays float32. A token outside the vocabulary gives NaN, not another's vector."""
+        """Starts the residual stream, which stays float32. A token outside the vocabulary gives NaN."""
         check_integers("tokens", tokens)
-        tokens = tokens if segment_ids is None else jnp.where(segment_ids >= 0, tokens, 0)
-        tokens = tokens.astype(jnp.int32) if tokens.dtype.itemsize < 4 else tokens
+        if segment_ids is not None:
+            tokens = jnp.where(segment_ids >= 0, tokens, 0)
+        if tokens.dtype.itemsize < 4:
+            tokens = tokens.astype(jnp.int32)
         x = self.embedding[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        return x if self.settings.embedding_scale == 1 else x * self.settings.embedding_scale
+        if self.settings.embedding_scale != 1:
+            x = x * self.settings.embedding_scale
+        return x
 
     @property
     def head(self) -> Head:
@@ -148,7 +155,7 @@ class Model(nnx.Module):
         return self.head(hidden)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
-        """An empty cache. If a longer one would be no larger, it can run on without limit."""
+        """Returns an empty cache. If a longer one would be no larger, it can run on without limit."""
         check_count("batch", batch)
         check_count("max_length", max_length)
         grows = any(mixer.cache_bytes(max_length, 1) < mixer.cache_bytes(_ENDLESS, 1) for mixer in self.mixers)
@@ -183,35 +190,59 @@ class Model(nnx.Module):
         return [block.mixer for block in self.blocks]
 
     @property
+    def mlps(self) -> list[MLP]:
+        return [block.mlp for block in self.blocks if block.mlp is not None]
+
+    @property
     def phases(self) -> list[Phase]:
-        """Those that training goes through, in order."""
+        """The phases that training goes through, in order."""
         return ["dense", "train"] if any(mixer.has_dense_phase for mixer in self.mixers) else ["train"]
 
     def weights(self) -> Weights:
-        """All of its arrays by dotted path: the parameters, and any buffers of a user's layer."""
+        """Returns all of its arrays by dotted path: the parameters, and any buffers of a user's layer."""
         return named_weights(self)
 
     def parameters(self) -> Weights:
-        """The weights that are trained."""
+        """Returns the weights that are trained."""
         return named_weights(self, nnx.Param)
 
     def in_compute_dtype(self) -> Self:
-        """A copy for inference, whose matrices are already in the type to which every call would convert them."""
-        model = nnx.clone(self)
-        for _, part in nnx.iter_modules(model):
-            if isinstance(part, nnx.Linear) and part.dtype is not None:
-                part.kernel = nnx.Param(part.kernel[...].astype(part.dtype))
+        """Returns a copy for inference, whose matrices already have the type to which every call would convert them."""
+        weights = self.weights()
+        for name, parameter in describe_parameters(self).items():
+            if parameter.compute_dtype is not None:
+                weights[name] = weights[name].astype(parameter.compute_dtype)
+        model = self.with_weights(weights)
         if self.head.matrix.dtype != self.settings.compute_dtype:  # a tied embedding is still looked up in float32
-            model.unembedding = nnx.Param(self.head.matrix.astype(self.settings.compute_dtype))
+            head = self.head.matrix.astype(self.settings.compute_dtype)
+            model.unembedding = nnx.Param(head, role=ParamRole.EMBEDDING)
         return model
+
+    def in_dtype(self, weights: Iterable[tuple[str, ArrayLike]], dtype: str | None) -> Weights:
+        """Puts weights for this model on the device, one at a time, with the large ones in `dtype`.
+
+        The other floats become float32, since they are small and need their precision.
+        """
+        large = {name for name, parameter in describe_parameters(self).items() if parameter.role & LARGE_WEIGHTS}
+        on_device = {}
+        for name, weight in weights:
+            if not jnp.issubdtype(jnp.result_type(weight), jnp.floating):
+                on_device[name] = jnp.asarray(weight)
+            elif dtype and name in large:
+                on_device[name] = jnp.asarray(weight, dtype)
+            else:
+                on_device[name] = jnp.asarray(weight, jnp.float32)
+        return on_device
 
     def with_weights(self, weights: Weights) -> Self:
         structure, state = nnx.split(self)
-        return nnx.merge(structure, nnx.map_state(lambda path, old: old.replace(weights[_dotted(path)]), state))
+        state = nnx.map_state(lambda path, variable: variable.replace(weights[dotted(path)]), state)
+        return nnx.merge(structure, state)
 
 
 def named_weights(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> Weights:
-    return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module, kind))}
+    variables = nnx.to_flat_state(nnx.state(module, kind))
+    return {dotted(path): variable.get_value() for path, variable in variables}
 
 
 def in_dtype(name: str, weight: ArrayLike, dtype: str | None) -> Array:
@@ -221,8 +252,16 @@ def in_dtype(name: str, weight: ArrayLike, dtype: str | None) -> Array:
     return jnp.asarray(weight, (dtype if dtype and is_matrix else "float32") if is_float else None)
 
 
-def _dotted(path: tuple) -> str:
-    return ".".join(map(str, path))
+def _blocks_as_copies(config: ModelConfig, rngs: nnx.Rngs) -> list[Block]:
+    """Returns the model's blocks. Building one is slow, so a block that is like an earlier one is a copy of it."""
+    depends_on_layer = {name: knows_its_layer(config.mixer(name)) for name in set(config.pattern)}
+    built: dict[str, Block] = {}
+    blocks = []
+    for layer, name in enumerate(config.layers):
+        if name not in built or depends_on_layer[name]:
+            built[name] = Block(config, layer, rngs=rngs)
+        blocks.append(jax.tree.map(lambda x: x, built[name]))
+    return blocks
 
 
 @jax.jit
@@ -232,26 +271,35 @@ def through_block(block: Block, x: Activations, segment_ids: SegmentIds) -> Acti
 
 @jax.jit
 def _logits(model: Model, tokens: Int[Array, "batch time"], segment_ids: Int[Array, "batch time"] | None) -> Logits:
-    return model.logits(model.hidden(tokens, segment_ids, phase="inference")[0])
+    hidden, _ = model.hidden(tokens, segment_ids, phase="inference")
+    return model.logits(hidden)
 
 
 @functools.partial(jax.jit, static_argnames="last_only")
 def _extend(
     model: Model, tokens: Int[Array, "batch time"], cache: Cache, real: Bool[Array, "batch time"], last_only: bool
 ) -> tuple[Logits, Cache]:
-    # With each sequence's real tokens moved to its front, a mixer needs no case for padding before or between them.
-    sequences, counts = jnp.arange(len(tokens))[:, None], real.sum(1, dtype=jnp.int32)
-    fitting = counts if cache.max_length is None else counts.clip(max=cache.max_length - cache.lengths).clip(0)
-    tokens = tokens[sequences, jnp.argsort(~real, axis=1, stable=True)]
-    x, layers = model.embed(tokens, padding(tokens[..., None], fitting)), []
-    extend = jax.jit(functools.partial(Block.extend, seq_lengths=fitting))
-    for block, kept in zip(model.blocks, cache.layers, strict=True):
-        x, kept = extend(block, x, kept)
-        layers.append(kept)
-
-    places = (counts[:, None] if last_only else real.cumsum(1)) - 1
-    logits = model.logits(model.norm(x[sequences, places]))
+    sequences = jnp.arange(len(tokens))[:, None]
+    counts = real.sum(1, dtype=jnp.int32)
+    counts_that_fit = counts
     if cache.max_length is not None:
-        logits = jnp.where((cache.lengths[:, None] + places < cache.max_length)[..., None], logits, jnp.nan)
-    logits = jnp.where((places >= 0 if last_only else real)[..., None], logits, 0)
-    return logits, Cache(cache.lengths + counts, tuple(layers), cache.max_length)
+        counts_that_fit = counts.clip(max=cache.max_length - cache.lengths).clip(0)
+    # With each sequence's real tokens moved to its front, a mixer needs no case for padding before or between them.
+    tokens = tokens[sequences, jnp.argsort(~real, axis=1, stable=True)]
+
+    x = model.embed(tokens, padding(tokens[..., None], counts_that_fit))
+    extend_block = jax.jit(functools.partial(Block.extend, seq_lengths=counts_that_fit))
+    layer_caches = []
+    for block, layer_cache in zip(model.blocks, cache.layers, strict=True):
+        x, layer_cache = extend_block(block, x, layer_cache)
+        layer_caches.append(layer_cache)
+
+    # Where the tokens whose logits are wanted have been moved to.
+    moved_to = counts[:, None] - 1 if last_only else real.cumsum(1) - 1
+    logits = model.logits(model.norm(x[sequences, moved_to]))
+    if cache.max_length is not None:
+        found_room = cache.lengths[:, None] + moved_to < cache.max_length
+        logits = jnp.where(found_room[..., None], logits, jnp.nan)
+    has_logits = moved_to >= 0 if last_only else real
+    logits = jnp.where(has_logits[..., None], logits, 0)
+    return logits, Cache(cache.lengths + counts, tuple(layer_caches), cache.max_length)
