@@ -25,7 +25,7 @@ from jaxattn.layers.parts import (
 from jaxattn.layers.rope import Rope, RopeBase, RopeFraction, RopeScaling
 from jaxattn.layers.segments import Positions, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
-from jaxattn.layers.softmax_mixer import SoftmaxMixer
+from jaxattn.layers.softmax_mixer import SoftmaxMixer, Variant
 from jaxattn.ops.backends import Backend
 
 QKNorm = Literal["none", "rms", "zero-centred", "across-heads"]
@@ -76,6 +76,7 @@ class Attention(SoftmaxMixer):
     """
 
     kind = "attention"
+    variant = Variant(family="attention", mask="dense")
 
     @validated
     def __init__(
@@ -101,13 +102,19 @@ class Attention(SoftmaxMixer):
         norm_eps: PositiveFloat = 1e-6,
         rngs: nnx.Rngs,
     ) -> None:
-        head_dim, kv_heads = head_size(width, heads, head_dim), kv_heads or heads
+        head_dim = head_size(width, heads, head_dim)
+        kv_heads = kv_heads or heads
         check_kv_heads(heads, kv_heads)
-        self.heads, self.head_dim, self.dtype, self.backend = heads, head_dim, compute_dtype(dtype), backend
-        self.scale, self.softcap = scale or head_dim**-0.5, softcap
+        self.heads = heads
+        self.head_dim = head_dim
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
+        self.scale = scale or head_dim**-0.5
+        self.softcap = softcap
         self.rope = Rope(int(head_dim * rope_fraction), rope_base, rope_scaling)
         self.kv_shapes = (kv_heads, head_dim), (kv_heads, head_dim)
-        self.score_flops = self.value_flops = 2 * heads * head_dim
+        self.score_flops = 2 * heads * head_dim
+        self.value_flops = 2 * heads * head_dim
 
         linear = functools.partial(projection, dtype=self.dtype, rngs=rngs)
         norm = functools.partial(RMSNorm, eps=norm_eps, dtype=self.dtype, zero_centred=qk_norm == "zero-centred")
@@ -116,9 +123,10 @@ class Attention(SoftmaxMixer):
         self.v = linear(width, kv_heads * head_dim, bias=qkv_bias)
         self.out = linear(heads * head_dim, width, bias=out_bias, depth=depth)
         self.gate = linear(width, heads * head_dim) if output_gate else None
-        is_across = qk_norm == "across-heads"
-        self.q_norm = None if qk_norm == "none" else norm(heads * head_dim if is_across else head_dim)
-        self.k_norm = None if qk_norm == "none" else norm(kv_heads * head_dim if is_across else head_dim)
+        query_channels = heads * head_dim if qk_norm == "across-heads" else head_dim
+        key_channels = kv_heads * head_dim if qk_norm == "across-heads" else head_dim
+        self.q_norm = None if qk_norm == "none" else norm(query_channels)
+        self.k_norm = None if qk_norm == "none" else norm(key_channels)
         self.sink_logits = nnx.Param(jnp.zeros(heads, jnp.float32)) if sink_logits else None
 
     def __call__(
@@ -126,17 +134,23 @@ class Attention(SoftmaxMixer):
     ) -> Activations:
         q, kv = self.project(x, positions(segment_ids, x, shard))
         kv, layout = keys_in_reach(kv, segment_ids, shard)
-        return self.output(self.attend(q, kv, backend=self.backend, **layout), x)
+        attended = self.attend(q, kv, backend=self.backend, **layout)
+        return self.output(attended, x)
 
     def project(self, x: Activations, positions: Positions) -> tuple[PerHead, KeysValues]:
-        q, k, v = (split_heads(linear(x), self.head_dim) for linear in (self.q, self.k, self.v))
+        q = split_heads(self.q(x), self.head_dim)
+        k = split_heads(self.k(x), self.head_dim)
+        v = split_heads(self.v(x), self.head_dim)
         if self.q_norm and self.k_norm:
-            q, k = _normed(q, self.q_norm), _normed(k, self.k_norm)
+            q = _normed(q, self.q_norm)
+            k = _normed(k, self.k_norm)
         return self.rope(q, positions), (self.rope(k, positions), v)
 
     def output(self, attended: PerHead, x: Activations) -> Activations:
         joined = join_heads(attended)
-        return self.out(joined * jax.nn.sigmoid(self.gate(x)) if self.gate else joined)
+        if self.gate is not None:
+            joined = joined * jax.nn.sigmoid(self.gate(x))
+        return self.out(joined)
 
     def sinks(self) -> Float[Array, " heads"] | None:
         return None if self.sink_logits is None else self.sink_logits[...]

@@ -1,9 +1,11 @@
 """DeepSeek Sparse Attention (DSA): attention over the `top_k` tokens that a small indexer chooses."""
 
 import dataclasses
+import math
 from typing import Any, get_args
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import PositiveInt
@@ -19,11 +21,35 @@ from jaxattn.layers.mla import LatentAttention
 from jaxattn.layers.parts import PerHead, projection_flops, validated
 from jaxattn.layers.segments import cache_for, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
-from jaxattn.layers.softmax_mixer import MatrixRows, Queries
+from jaxattn.layers.softmax_mixer import MatrixRows, Queries, Variant
 from jaxattn.ops.attention.sinks import add_sink_logits
 from jaxattn.ops.backends import Backend
 
 LogSumExp = Float[Array, "batch time heads"]
+
+_MOST_GATHERED_ENTRIES = 1 << 28
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopKMask(Mask):
+    """A query reads the `top_k` of its visible tokens that an indexer scores highest."""
+
+    top_k: int
+    index_dim: int  # the size of the indexer's key, which is cached for every token
+    index_flops: int  # for the indexer to score one token for one query
+
+    def read(self, lengths: Any) -> Any:
+        return np.minimum(self.visible(lengths), self.top_k)
+
+    def cached(self, length: int) -> int:
+        """An indexer saves reads, but not memory."""
+        return length
+
+    def selection_flops(self, lengths: Any) -> Any:
+        return self.index_flops * self.visible(lengths)
+
+    def selection_entries(self, length: int) -> int:
+        return length * self.index_dim
 
 
 class DeepSeekSparseAttention(Attention):
@@ -62,9 +88,11 @@ class DeepSeekSparseAttention(Attention):
     """
 
     kind = "dsa"
+    variant = Variant(family="attention", mask="indexed")
     span_key = "top_k"
     has_dense_phase = True
     auxiliary = ("indexer",)
+    mask: TopKMask
 
     @validated
     def __init__(
@@ -81,26 +109,43 @@ class DeepSeekSparseAttention(Attention):
         **keywords: Any,
     ) -> None:
         super().__init__(width, rngs=rngs, **keywords)
-        heads, dim = index_heads or min(self.heads, 4), index_dim or (self.head_dim + 1) // 2
-        rope = dataclasses.replace(self.rope, channels=dim // 2, interleaved=index_interleaved)
-        self.indexer = Indexer(width, heads, dim, rope, 0, index_norm, self.dtype, rngs)
-        self.mask, self.index_dim, self.index_flops = Mask(within, top_k=top_k), dim, self.indexer.score_flops
+        index_heads = index_heads or min(self.heads, 4)
+        index_dim = index_dim or (self.head_dim + 1) // 2
+        rope = dataclasses.replace(self.rope, channels=index_dim // 2, interleaved=index_interleaved)
+        self.indexer = Indexer(
+            width, index_heads, index_dim, rope, query_rank=0, norm=index_norm, dtype=self.dtype, rngs=rngs
+        )
+        self.mask = TopKMask(within, top_k=top_k, index_dim=index_dim, index_flops=self.indexer.score_flops)
 
     def __call__(
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
-        return sparse_pass(self, x, segment_ids, "inference", shard)[0]
+        y, _ = sparse_pass(self, x, segment_ids, "inference", shard)
+        return y
 
     def with_losses(
         self, x: Activations, segment_ids: SegmentIds = None, phase: Phase = "train", **keywords: Any
     ) -> tuple[Activations, AuxLosses]:
         return sparse_pass(self, x, segment_ids, phase, **keywords)
 
+    def init_cache(self, batch: int, max_length: int) -> KVCache:
+        return add_index_keys(self, super().init_cache(batch, max_length))
+
     def extend(self, x: Activations, cache: KVCache, seq_lengths: SeqLengths = None) -> tuple[Activations, KVCache]:
         return extend_sparse(self, x, cache, seq_lengths)
 
+    def low_rank_query(self, x: Activations) -> None:
+        """Unlike MLA's, this layer's queries and its indexer's are projected from `x` itself."""
+        return None
+
     def train_flops(self, lengths: Lengths, phase: Phase) -> Flops:
         return _train_flops(self, lengths, phase)
+
+    def kept_bytes(self, length: int) -> int:
+        return _kept_bytes(self, length)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return _scratch_bytes(self, tokens)
 
     def mask_rows(self, x: Activations, segment_ids: SegmentIds) -> MatrixRows:
         return _chosen_rows(self, x, segment_ids)
@@ -109,12 +154,13 @@ class DeepSeekSparseAttention(Attention):
 def sparse_pass(
     layer: "SparseLayer", x: Activations, segment_ids: SegmentIds, phase: Phase, shard: SequenceShard | None = None
 ) -> tuple[Activations, AuxLosses]:
-    """The equations of `DeepSeekSparseAttention`, in their order."""
+    """Computes the equations of `DeepSeekSparseAttention`, in their order."""
     if phase not in get_args(Phase):
         raise unknown("phase", phase, get_args(Phase))
-    places, within = positions(segment_ids, x, shard), layer.mask.window
-    q, kv = layer.project(x, places)
-    index_q, index_k, index_w = layer.indexer(x, layer.low_rank_query(x), places)
+    within = layer.mask.window
+    token_positions = positions(segment_ids, x, shard)
+    q, kv = layer.project(x, token_positions)
+    index_q, index_k, index_w = layer.indexer(x, layer.low_rank_query(x), token_positions)
     (kv, index_k), layout = keys_in_reach((kv, index_k), segment_ids, shard, within)
     # A TPU's only sparse kernel is the selection's.
     backend: Backend = "xla" if layer.backend == "mosaic_tpu" else layer.backend
@@ -129,8 +175,9 @@ def sparse_pass(
     if phase == "inference":
         return y, {}
 
-    keywords: Any = layout | {"window": within, "scale": layer.scale, "softcap": layer.softcap, "backend": backend}
-    return y, {"indexer_kl": ops.indexer_loss(index_q, index_k, index_w, q, kv[0], indices=chosen, lse=lse, **keywords)}
+    keywords: Any = {"window": within, "scale": layer.scale, "softcap": layer.softcap, "backend": backend, **layout}
+    indexer_kl = ops.indexer_loss(index_q, index_k, index_w, q, kv[0], indices=chosen, lse=lse, **keywords)
+    return y, {"indexer_kl": indexer_kl}
 
 
 class LatentSparseAttention(LatentAttention):
@@ -155,9 +202,11 @@ class LatentSparseAttention(LatentAttention):
     """
 
     kind = "mla-dsa"
+    variant = Variant(family="mla", mask="indexed")
     span_key = "top_k"
     has_dense_phase = True
     auxiliary = ("indexer",)
+    mask: TopKMask
 
     @validated
     def __init__(
@@ -174,28 +223,44 @@ class LatentSparseAttention(LatentAttention):
         **keywords: Any,
     ) -> None:
         super().__init__(width, rngs=rngs, **keywords)
-        heads, dim = index_heads or min(self.heads, 4), index_dim or self.head_dim
-        if dim < self.rope.channels:
-            raise InputError(f"index_dim={dim} is less than the {self.rope.channels} channels that RoPE rotates")
+        index_heads = index_heads or min(self.heads, 4)
+        index_dim = index_dim or self.head_dim
+        if index_dim < self.rope.channels:
+            raise InputError(f"index_dim={index_dim} is less than the {self.rope.channels} channels that RoPE rotates")
         rope = dataclasses.replace(self.rope, interleaved=index_interleaved)
-        self.indexer = Indexer(width, heads, dim, rope, self.query_rank, index_norm, self.dtype, rngs)
-        self.mask, self.index_dim, self.index_flops = Mask(within, top_k=top_k), dim, self.indexer.score_flops
+        self.indexer = Indexer(
+            width, index_heads, index_dim, rope, self.query_rank, norm=index_norm, dtype=self.dtype, rngs=rngs
+        )
+        self.mask = TopKMask(within, top_k=top_k, index_dim=index_dim, index_flops=self.indexer.score_flops)
 
     def __call__(
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
-        return sparse_pass(self, x, segment_ids, "inference", shard)[0]
+        y, _ = sparse_pass(self, x, segment_ids, "inference", shard)
+        return y
 
     def with_losses(
         self, x: Activations, segment_ids: SegmentIds = None, phase: Phase = "train", **keywords: Any
     ) -> tuple[Activations, AuxLosses]:
         return sparse_pass(self, x, segment_ids, phase, **keywords)
 
+    def init_cache(self, batch: int, max_length: int) -> KVCache:
+        return add_index_keys(self, super().init_cache(batch, max_length))
+
     def extend(self, x: Activations, cache: KVCache, seq_lengths: SeqLengths = None) -> tuple[Activations, KVCache]:
         return extend_sparse(self, x, cache, seq_lengths)
 
+    def forward_flops(self, lengths: Lengths) -> Flops:
+        return self.absorbed_flops(lengths)
+
     def train_flops(self, lengths: Lengths, phase: Phase) -> Flops:
         return _train_flops(self, lengths, phase)
+
+    def kept_bytes(self, length: int) -> int:
+        return _kept_bytes(self, length)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        return _scratch_bytes(self, tokens)
 
     def mask_rows(self, x: Activations, segment_ids: SegmentIds) -> MatrixRows:
         return _chosen_rows(self, x, segment_ids)
@@ -204,23 +269,30 @@ class LatentSparseAttention(LatentAttention):
 SparseLayer = DeepSeekSparseAttention | LatentSparseAttention
 
 
+def add_index_keys(layer: SparseLayer, cache: KVCache) -> KVCache:
+    """Returns the empty cache with room for the indexer's keys, in `extra`."""
+    batch, slots = cache.kv[0].shape[:2]
+    index_keys = jnp.zeros((batch, slots, layer.mask.index_dim), layer.dtype)
+    return dataclasses.replace(cache, extra=(index_keys,))
+
+
 def extend_sparse(
     layer: SparseLayer, x: Activations, cache: KVCache, seq_lengths: SeqLengths
 ) -> tuple[Activations, KVCache]:
-    """The indexer's keys are in `cache.extra`."""
     cache = cache_for(x, cache)
-    places, real = cache.place(x, seq_lengths)
-    q, new = layer.project(x, places)
-    index_q, index_k, index_w = layer.indexer(x, layer.low_rank_query(x), places)
-    kv, index_keys = write(cache.kv, new, places, real), write(cache.extra, (index_k,), places, real)
-    chosen = _select(layer, index_q, index_keys[0], index_w, q_offset=cache.lengths)
+    token_positions, real = cache.place(x, seq_lengths)
+    q, new_kv = layer.project(x, token_positions)
+    index_q, index_k, index_w = layer.indexer(x, layer.low_rank_query(x), token_positions)
+    kv = write(cache.kv, new_kv, token_positions, real)
+    (index_keys,) = write(cache.extra, (index_k,), token_positions, real)
+    chosen = _select(layer, index_q, index_keys, index_w, q_offset=cache.lengths)
     attended, _ = _attend_with_lse(layer, ops.sparse_attention, q, kv, chosen)
-    return cache.advance(layer.output(attended, x), real, kv, index_keys)
+    return cache.advance(layer.output(attended, x), real, kv, (index_keys,))
 
 
 def _select(layer: SparseLayer, q: Array, k: Array, w: Array, **keywords: Any) -> Int[Array, "batch time top_k"]:
-    assert layer.mask.top_k
-    return ops.select_tokens(q, k, w, top_k=min(layer.mask.top_k, k.shape[1]), window=layer.mask.window, **keywords)
+    top_k = min(layer.mask.top_k, k.shape[1])
+    return ops.select_tokens(q, k, w, top_k=top_k, window=layer.mask.window, **keywords)
 
 
 def _attend_with_lse(
@@ -229,32 +301,49 @@ def _attend_with_lse(
     """The log-sum-exp, which the KL reuses, is over the tokens alone and leaves out any sink logits."""
     attended, lse = op(q, kv[0], kv[-1], *chosen, scale=layer.scale, softcap=layer.softcap, return_lse=True, **keywords)
     sinks = layer.sinks()
-    return add_sink_logits(attended, lse, None if sinks is None else sinks[None])[0], lse
+    attended, _ = add_sink_logits(attended, lse, None if sinks is None else sinks[None])
+    return attended, lse
 
 
 def _attend_to_all(layer: SparseLayer, q: PerHead, kv: KeysValues, **keywords: Any) -> tuple[PerHead, LogSumExp | None]:
     """Only the Hopper kernels are asked for the log-sum-exp, since that would rule out cuDNN and splash."""
     if layer.backend != "mosaic_gpu":
         return layer.attend(q, kv, backend=layer.backend, **keywords), None
-    backend = "mosaic_gpu" if len(kv) > 1 else "xla"  # the dense kernel has no room for a latent
+    is_latent = len(kv) == 1
+    backend = "xla" if is_latent else "mosaic_gpu"  # the dense kernel has no room for a latent
     return _attend_with_lse(layer, ops.attention, q, kv, backend=backend, **keywords)
 
 
 def _train_flops(layer: SparseLayer, lengths: Lengths, phase: Phase) -> Flops:
     scored = layer.mask.visible(lengths)
     read = scored if phase == "dense" else layer.mask.read(lengths)
-    attention = 3 * (projection_flops(layer) + (layer.score_flops + layer.value_flops) * read)
-    attention -= layer.indexer.detached_flops
-    # The indexer scores the whole past, but learns only from what is read. The KL's target has no backward pass.
-    return attention + layer.index_flops * (scored + 2 * read) + layer.score_flops * read
+    projections = 3 * projection_flops(layer) - layer.indexer.detached_flops
+    attention = 3 * (layer.score_flops + layer.value_flops) * read
+    # The indexer scores the whole past, but learns only from what is read.
+    indexer = layer.mask.index_flops * (scored + 2 * read)
+    kl_target = layer.score_flops * read  # it has no backward pass
+    return projections + attention + indexer + kl_target
+
+
+def _kept_bytes(layer: SparseLayer, length: int) -> int:
+    """A query keeps the index of each token that it chose, and the indexer's target for it, in four bytes each."""
+    return 8 * min(layer.mask.top_k, length)
+
+
+def _scratch_bytes(layer: SparseLayer, tokens: int) -> int:
+    """A step gathers the keys or values of a block of queries, and has their gradients in float32."""
+    gathered = tokens * layer.mask.top_k * math.prod(layer.kv_shapes[0])
+    return 6 * min(gathered, _MOST_GATHERED_ENTRIES)
 
 
 def _chosen_rows(layer: SparseLayer, x: Activations, segment_ids: SegmentIds) -> MatrixRows:
-    index = layer.indexer(x, layer.low_rank_query(x), positions(segment_ids, x))
-    chosen, length = _select(layer, *index, segment_ids=segment_ids), x.shape[1]
+    batch, length, _ = x.shape
+    index_q, index_k, index_w = layer.indexer(x, layer.low_rank_query(x), positions(segment_ids, x))
+    chosen = _select(layer, index_q, index_k, index_w, segment_ids=segment_ids)
 
-    def rows(some: Queries) -> Bool[Array, "batch queries time"]:
-        empty = jnp.zeros((len(x), len(some), length + 1), bool)  # the last slot takes every -1
-        return jnp.put_along_axis(empty, chosen[:, some], True, axis=-1, inplace=False)[..., :length]
+    def rows(queries: Queries) -> Bool[Array, "batch queries time"]:
+        empty = jnp.zeros((batch, len(queries), length + 1), bool)  # the last slot takes every -1
+        marked = jnp.put_along_axis(empty, chosen[:, queries], True, axis=-1, inplace=False)
+        return marked[..., :length]
 
     return rows

@@ -1,4 +1,4 @@
-"""How many tokens of its past a query reads. The costs and the pictures of softmax attention follow from this."""
+"""Which tokens of its past a query reads. The costs and the pictures of softmax attention follow from this."""
 
 import dataclasses
 from typing import Any
@@ -6,39 +6,45 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxattn.ops.attention.call import Pattern
+
 
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """The default is the whole past. The methods take numbers or arrays."""
+    """A query reads its whole past, or the last `window` tokens. A layer that reads others has a subclass of its own.
+
+    `lengths` is a number or an array. It counts the tokens of a query's document so far, the query included.
+    """
 
     window: int | None = None
-    sink_tokens: int = 0
-    global_every: int | None = None
-    top_k: int | None = None  # of the tokens that the rest leave visible, an indexer chooses this many
 
-    def lasting(self, count: Any) -> Any:
-        """How many of a document's first `count` tokens stay visible beyond the window."""
-        sinks = count.clip(0, self.sink_tokens)
-        if not self.global_every:
-            return sinks
-        multiples, among_sinks = -(-count // self.global_every), -(-self.sink_tokens // self.global_every)
-        return sinks + (multiples - among_sinks).clip(0)
+    @property
+    def pattern(self) -> Pattern:
+        """The visible tokens, as `ops.attention` describes them."""
+        return Pattern(self.window, 0, None)
 
     def visible(self, lengths: Any) -> Any:
-        """For a query whose document has that many tokens so far."""
-        if self.window is None:
-            return lengths
-        return np.minimum(lengths, self.window) + self.lasting(np.asarray(lengths) - self.window)
+        """Returns how many tokens a query may read."""
+        return lengths if self.window is None else np.minimum(lengths, self.window)
 
     def read(self, lengths: Any) -> Any:
-        return self.visible(lengths) if self.top_k is None else np.minimum(self.visible(lengths), self.top_k)
+        """Returns how many of the visible tokens a query does read."""
+        return self.visible(lengths)
 
     def cached(self, length: int) -> int:
-        """An indexer saves reads, but not memory."""
-        return length if self.top_k else int(self.visible(length))
+        """Returns how many tokens the KV cache holds."""
+        return int(self.visible(length))
+
+    def selection_flops(self, lengths: Any) -> Any:
+        """Returns what it costs a query to select the tokens that it reads."""
+        return 0
+
+    def selection_entries(self, length: int) -> int:
+        """Returns how many numbers are cached for that selection. A decoding step reads all of them."""
+        return 0
 
     def picture(self, length: int) -> Float[np.ndarray, "length length"]:
-        """The chance that a query reads a token, if an indexer chose at random."""
-        lengths, lasts = np.arange(1, length + 1)[:, None], np.diff(self.lasting(np.arange(length + 1))) > 0
-        beyond_window = np.tri(length, k=-(self.window or length), dtype=bool)
-        return np.tri(length) * (lasts | ~beyond_window) * self.read(lengths) / self.visible(lengths)
+        """Returns the chance that each query reads each token, if any selection were made at random."""
+        lengths = np.arange(1, length + 1)[:, None]
+        beyond_window = np.tri(length, k=-(self.window or length))
+        return (np.tri(length) - beyond_window) * self.read(lengths) / self.visible(lengths)

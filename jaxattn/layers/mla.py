@@ -26,7 +26,7 @@ from jaxattn.layers.parts import (
 from jaxattn.layers.rope import Rope, RopeBase, RopeFraction, RopeScaling
 from jaxattn.layers.segments import Positions, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
-from jaxattn.layers.softmax_mixer import SoftmaxMixer
+from jaxattn.layers.softmax_mixer import SoftmaxMixer, Variant
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.blocks import contract
 
@@ -71,6 +71,7 @@ class LatentAttention(SoftmaxMixer):
     """
 
     kind = "mla"
+    variant = Variant(family="mla", mask="dense")
 
     @validated
     def __init__(
@@ -94,14 +95,19 @@ class LatentAttention(SoftmaxMixer):
         rngs: nnx.Rngs,
     ) -> None:
         head_dim = head_size(width, heads, head_dim)
-        self.heads, self.head_dim, self.dtype, self.backend = heads, head_dim, compute_dtype(dtype), backend
-        self.rope_dim, self.value_dim = rope_dim or (head_dim + 1) // 2, value_dim or head_dim
+        self.heads = heads
+        self.head_dim = head_dim
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
+        self.rope_dim = rope_dim or (head_dim + 1) // 2
+        self.value_dim = value_dim or head_dim
         self.latent_dim = latent_dim or head_dim * min(4, (heads + 1) // 2)
         self.query_rank = (width + 1) // 2 if query_rank is None else query_rank
         self.scale = scale or (head_dim + self.rope_dim) ** -0.5
         self.rope = Rope(int(self.rope_dim * rope_fraction), rope_base, rope_scaling, interleaved=True)
         self.kv_shapes = ((1, self.latent_dim + self.rope_dim),)
-        self.score_flops, self.value_flops = 2 * heads * (self.latent_dim + self.rope_dim), 2 * heads * self.latent_dim
+        self.score_flops = 2 * heads * (self.latent_dim + self.rope_dim)
+        self.value_flops = 2 * heads * self.latent_dim
 
         linear = functools.partial(projection, dtype=self.dtype, rngs=rngs)
         if self.query_rank:
@@ -124,39 +130,51 @@ class LatentAttention(SoftmaxMixer):
         v = split_heads(self.v_up(latent[:, :, 0]), self.value_dim)
         q = jnp.concatenate([q, q_rope], axis=-1)
         k = jnp.concatenate([k, k_rope.repeat(self.heads, axis=2)], axis=-1)
-        return self._join(self.attend(q, (k, v), backend=self.backend, **layout), x)
+        attended = self.attend(q, (k, v), backend=self.backend, **layout)
+        return self._join(attended, x)
 
     def project(self, x: Activations, positions: Positions) -> tuple[PerHead, KeysValues]:
-        """In the absorbed form, where one array is the key and the value of all heads."""
+        """Returns the absorbed form's queries, and the one array that is the key and the value of all heads."""
         q, q_rope, latent, k_rope = self._compress(x, positions)
         absorbed = contract("bthd,lhd->bthl", q, self._by_head(self.k_up)).astype(self.dtype)
-        return jnp.concatenate([absorbed, q_rope], axis=-1), (jnp.concatenate([latent, k_rope], axis=-1),)
+        queries = jnp.concatenate([absorbed, q_rope], axis=-1)
+        cached = jnp.concatenate([latent, k_rope], axis=-1)
+        return queries, (cached,)
 
     def output(self, attended: PerHead, x: Activations) -> Activations:
         values = contract("bthl,lhd->bthd", attended[..., : self.latent_dim], self._by_head(self.v_up))
         return self._join(values.astype(self.dtype), x)
 
     def low_rank_query(self, x: Activations) -> Float[Array, "batch time rank"] | None:
+        """Returns what the queries are projected from, or None if that is `x` itself."""
         return self.q_norm(self.q_down(x)) if self.query_rank else None
 
     def _compress(self, x: Activations, positions: Positions) -> tuple[PerHead, PerHead, PerHead, PerHead]:
+        """Returns `q`, `RoPE(q_rope)`, the latent `c` and `RoPE(k_rope)`."""
         low_rank = self.low_rank_query(x)
-        queries = split_heads(self.q(x if low_rank is None else low_rank), self.head_dim + self.rope_dim)
+        query_input = x if low_rank is None else low_rank
+        queries = split_heads(self.q(query_input), self.head_dim + self.rope_dim)
         q, q_rope = jnp.split(queries, [self.head_dim], axis=-1)
         latent, k_rope = jnp.split(self.kv_down(x)[:, :, None], [self.latent_dim], axis=-1)
         return q, self.rope(q_rope, positions), self.kv_norm(latent), self.rope(k_rope, positions)
 
     def _join(self, values: PerHead, x: Activations) -> Activations:
         joined = join_heads(values)
-        return self.out(joined * jax.nn.sigmoid(self.gate(x)) if self.gate else joined)
+        if self.gate is not None:
+            joined = joined * jax.nn.sigmoid(self.gate(x))
+        return self.out(joined)
 
     def _by_head(self, up: nnx.Linear) -> Float[Array, "latent heads dim"]:
         return up.kernel[...].astype(self.dtype).reshape(self.latent_dim, self.heads, -1)
 
     def forward_flops(self, lengths: Lengths) -> Flops:
-        if self.span_key:  # under a window or an indexer, the absorbed form is used throughout
-            return super().forward_flops(lengths)
-        return projection_flops(self) + 2 * self.heads * (self.head_dim + self.rope_dim + self.value_dim) * lengths
+        """Counts the form of `__call__`, which builds every head's keys and values."""
+        per_token_read = 2 * self.heads * (self.head_dim + self.rope_dim + self.value_dim)
+        return projection_flops(self) + per_token_read * lengths
+
+    def absorbed_flops(self, lengths: Lengths) -> Flops:
+        """Returns each token's FLOPs in the absorbed form."""
+        return super().forward_flops(lengths)
 
     def decode_flops(self, length: int) -> float:
-        return float(super().forward_flops(np.array([length], float))[0])
+        return float(self.absorbed_flops(np.array([length], float))[0])

@@ -1,28 +1,60 @@
 """Attention over a sliding window, and the few earlier tokens that stay visible: sinks, and one in so many."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxattn import ops
 from jaxattn.errors import InputError
 from jaxattn.layers.attention import Attention
-from jaxattn.layers.kv_cache import KeysValues, KVCache, write
+from jaxattn.layers.kv_cache import KeysValues, KVCache, Real, write
 from jaxattn.layers.mask import Mask
-from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
+from jaxattn.layers.mixer import Activations, Flops, Lengths, SegmentIds, SeqLengths
 from jaxattn.layers.mla import LatentAttention
 from jaxattn.layers.parts import PerHead, validated
-from jaxattn.layers.segments import cache_for, positions
+from jaxattn.layers.segments import Positions, cache_for, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
-from jaxattn.layers.softmax_mixer import SoftmaxMixer
+from jaxattn.layers.softmax_mixer import MatrixRows, Queries, Variant
+from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.softmax import masked_softmax
 
 # Attention over some of the keys, and its log-sum-exp.
 Partial = tuple[PerHead, Float[Array, "batch time heads"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowMask(Mask):
+    """A query reads its window, and the lasting tokens before it: the sinks, and one in `global_every`."""
+
+    window: int
+    sink_tokens: int = 0
+    global_every: int | None = None
+
+    @property
+    def pattern(self) -> Pattern:
+        return Pattern(self.window, self.sink_tokens, self.global_every)
+
+    def lasting(self, count: Any) -> Any:
+        """Returns how many of a document's first `count` tokens stay visible beyond the window."""
+        sinks = count.clip(0, self.sink_tokens)
+        if not self.global_every:
+            return sinks
+        global_tokens = -(-count // self.global_every)
+        global_among_sinks = -(-self.sink_tokens // self.global_every)
+        return sinks + (global_tokens - global_among_sinks).clip(0)
+
+    def visible(self, lengths: Any) -> Any:
+        return super().visible(lengths) + self.lasting(np.asarray(lengths) - self.window)
+
+    def picture(self, length: int) -> Float[np.ndarray, "length length"]:
+        is_lasting = np.diff(self.lasting(np.arange(length + 1))) > 0
+        return np.where(is_lasting, np.tri(length), super().picture(length))
 
 
 class SlidingWindowAttention(Attention):
@@ -55,7 +87,9 @@ class SlidingWindowAttention(Attention):
     """
 
     kind = "window"
+    variant = Variant(family="attention", mask="windowed")
     span_key = "window"
+    mask: WindowMask
 
     @validated
     def __init__(
@@ -69,17 +103,24 @@ class SlidingWindowAttention(Attention):
         **keywords: Any,
     ) -> None:
         super().__init__(width, **keywords)
-        self.mask = Mask(window, sink_tokens, global_every)
+        self.mask = WindowMask(window, sink_tokens, global_every)
         self.last_position = _last_position(self) if cache_positions else None
 
     def __call__(
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
         q, kv = self.project(x, positions(segment_ids, x, shard))
-        return self.output(attend_in_window(self, q, kv, x, segment_ids, shard), x)
+        attended = attend_in_window(self, q, kv, x, segment_ids, shard)
+        return self.output(attended, x)
+
+    def init_cache(self, batch: int, max_length: int) -> KVCache:
+        return init_ring(self, batch, max_length)
 
     def extend(self, x: Activations, cache: KVCache, seq_lengths: SeqLengths = None) -> tuple[Activations, KVCache]:
         return extend_ring(self, x, cache, seq_lengths)
+
+    def score_rows(self, x: Activations, positions: Positions) -> MatrixRows:
+        return _score_rows(self, x, positions)
 
 
 class LatentWindowAttention(LatentAttention):
@@ -103,7 +144,9 @@ class LatentWindowAttention(LatentAttention):
     """
 
     kind = "mla-window"
+    variant = Variant(family="mla", mask="windowed")
     span_key = "window"
+    mask: WindowMask
 
     @validated
     def __init__(
@@ -117,91 +160,163 @@ class LatentWindowAttention(LatentAttention):
         **keywords: Any,
     ) -> None:
         super().__init__(width, **keywords)
-        self.mask = Mask(window, sink_tokens, global_every)
+        self.mask = WindowMask(window, sink_tokens, global_every)
         self.last_position = _last_position(self) if cache_positions else None
 
     def __call__(
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
         q, latent = self.project(x, positions(segment_ids, x, shard))
-        return self.output(attend_in_window(self, q, latent, x, segment_ids, shard), x)
+        attended = attend_in_window(self, q, latent, x, segment_ids, shard)
+        return self.output(attended, x)
+
+    def init_cache(self, batch: int, max_length: int) -> KVCache:
+        return init_ring(self, batch, max_length)
 
     def extend(self, x: Activations, cache: KVCache, seq_lengths: SeqLengths = None) -> tuple[Activations, KVCache]:
         return extend_ring(self, x, cache, seq_lengths)
 
+    def score_rows(self, x: Activations, positions: Positions) -> MatrixRows:
+        return _score_rows(self, x, positions)
+
+    def forward_flops(self, lengths: Lengths) -> Flops:
+        return self.absorbed_flops(lengths)
+
+
+WindowLayer = SlidingWindowAttention | LatentWindowAttention
+
 
 def attend_in_window(
-    layer: SoftmaxMixer,
+    layer: WindowLayer,
     q: PerHead,
     kv: KeysValues,
     x: Activations,
     segment_ids: SegmentIds,
     shard: SequenceShard | None,
 ) -> PerHead:
-    window, sink_tokens, global_every = layer.mask.window, layer.mask.sink_tokens, layer.mask.global_every
-    assert window
-    kv, layout = keys_in_reach(kv, segment_ids, shard, None if sink_tokens or global_every else window)
-    keywords = {"window": window, "backend": layer.backend} | layout
+    """Returns each head's attention over the window and the lasting tokens, for whole sequences."""
+    mask = layer.mask
+    reach = None if mask.sink_tokens or mask.global_every else mask.window
+    kv, layout = keys_in_reach(kv, segment_ids, shard, reach)
+    keywords = {"window": mask.window, "backend": layer.backend, **layout}
     if layer.last_position is None:
-        return layer.attend(q, kv, sink_tokens=sink_tokens, global_every=global_every, **keywords)
+        return layer.attend(q, kv, sink_tokens=mask.sink_tokens, global_every=mask.global_every, **keywords)
 
     # With `cache_positions` the sinks are read with another query, so they get a softmax of their own.
-    places, sinks = positions(segment_ids, x, shard), jnp.arange(sink_tokens)
-    document_starts = layout.get("q_offset", 0) + jnp.arange(x.shape[1]) - places
-    beyond_window = sinks <= places[..., None] - window
+    token_positions = positions(segment_ids, x, shard)
+    sinks = jnp.arange(mask.sink_tokens)
+    document_starts = layout.get("q_offset", 0) + jnp.arange(x.shape[1]) - token_positions
+    beyond_window = sinks <= token_positions[..., None] - mask.window
     if segment_ids is not None:
         beyond_window &= segment_ids[..., None] >= 0
-    slots = jnp.broadcast_to(
-        jnp.where(beyond_window, document_starts[..., None] + sinks, -1), (*x.shape[:2], sink_tokens)
-    )
-    far = ops.sparse_attention(layer.far_query(q, x, places), kv[0], kv[-1], slots, scale=layer.scale, return_lse=True)
-    return _merged(layer.attend(q, kv, return_lse=True, **keywords), far)
+    sink_indices = jnp.where(beyond_window, document_starts[..., None] + sinks, -1)
+    sink_indices = jnp.broadcast_to(sink_indices, (*x.shape[:2], mask.sink_tokens))
+    far_q = _far_query(layer, q, x, token_positions)
+    far = ops.sparse_attention(far_q, kv[0], kv[-1], sink_indices, scale=layer.scale, return_lse=True)
+    near = layer.attend(q, kv, return_lse=True, **keywords)
+    return _merged(near, far)
+
+
+def init_ring(layer: WindowLayer, batch: int, max_length: int) -> KVCache:
+    """Returns an empty cache. The window is in a ring buffer, and the lasting tokens are in `extra`, in order."""
+    limit = layer.cache_limit(batch, max_length)
+    slots = layer.mask.cached(max_length)
+    ring_slots = min(slots, layer.mask.window)
+    ring = layer.empty_kv(batch, ring_slots)
+    lasting = layer.empty_kv(batch, slots - ring_slots) if slots > ring_slots else ()
+    return KVCache(ring, lasting, jnp.zeros(batch, jnp.int32), limit)
 
 
 def extend_ring(
-    layer: SoftmaxMixer, x: Activations, cache: KVCache, seq_lengths: SeqLengths
+    layer: WindowLayer, x: Activations, cache: KVCache, seq_lengths: SeqLengths
 ) -> tuple[Activations, KVCache]:
-    """The window is in a ring buffer, and the tokens that outlast it are in `cache.extra`, in order."""
     cache = cache_for(x, cache)
-    mask, slots, seen = layer.mask, cache.kv[0].shape[1], cache.lengths[:, None]
-    assert mask.window
-    places, real = cache.place(x, seq_lengths)
-    q, new = layer.project(x, places)
-    among_the_last = places >= seen + real.sum(1, keepdims=True) - slots
-    ring = write(cache.kv, new, places % slots, real & among_the_last)
+    slots = cache.kv[0].shape[1]
+    token_positions, real = cache.place(x, seq_lengths)
+    q, new_kv = layer.project(x, token_positions)
+    new_lengths = cache.lengths[:, None] + real.sum(1, keepdims=True)
+    stays_in_ring = token_positions >= new_lengths - slots
+    ring = write(cache.kv, new_kv, token_positions % slots, real & stays_in_ring)
     if x.shape[1] == 1:
         # The query sees every slot that is filled, and their order doesn't matter.
         near = layer.attend(q, ring, q_offset=jnp.minimum(cache.lengths, slots - 1), return_lse=True)
     else:
-        # The piece may overwrite slots that it needs, so it reads the ring as it was, oldest first.
-        earlier = seen - slots + jnp.arange(slots)
-        in_order = (jax.vmap(lambda old, order: old[order])(old, earlier % slots) for old in cache.kv)
-        kv = tuple(jnp.concatenate(pair, axis=1) for pair in zip(in_order, new, strict=True))
-        segment_ids = jnp.where(jnp.concatenate([earlier >= 0, real], axis=1), 0, -1)
-        near = layer.attend(q, kv, window=mask.window, segment_ids=segment_ids, q_offset=slots, return_lse=True)
+        near = _attend_to_ring_and_piece(layer, q, new_kv, real, cache)
     if not cache.extra:
         return cache.advance(layer.output(near[0], x), real, ring)
 
-    order = mask.lasting(places)
-    lasting = write(cache.extra, new, order, real & (mask.lasting(places + 1) > order))
-    k, v = lasting[0], lasting[-1]
-    beyond_window = jnp.arange(k.shape[1]) < mask.lasting(places + 1 - mask.window)[..., None]
-    weights, lse = masked_softmax(layer.scores(layer.far_query(q, x, places), k), beyond_window[:, :, None])
-    grouped = weights.astype(v.dtype).reshape(*q.shape[:2], v.shape[2], -1, v.shape[1])
-    far = contract("btngs,bsnd->btngd", grouped, v).reshape(q.shape), lse
+    lasting_slots = layer.mask.lasting(token_positions)
+    is_lasting = layer.mask.lasting(token_positions + 1) > lasting_slots
+    lasting = write(cache.extra, new_kv, lasting_slots, real & is_lasting)
+    far = _attend_to_lasting(layer, _far_query(layer, q, x, token_positions), lasting, token_positions)
     return cache.advance(layer.output(_merged(near, far), x), real, ring, lasting)
 
 
+def _attend_to_ring_and_piece(
+    layer: WindowLayer, q: PerHead, new_kv: KeysValues, real: Real, cache: KVCache
+) -> Partial:
+    """A piece of several tokens may overwrite slots that it needs, so it reads the ring as it was, oldest first."""
+    slots = cache.kv[0].shape[1]
+    ring_positions = cache.lengths[:, None] - slots + jnp.arange(slots)
+    kv = []
+    for ring, new in zip(cache.kv, new_kv, strict=True):
+        oldest_first = jax.vmap(lambda tokens, order: tokens[order])(ring, ring_positions % slots)
+        kv.append(jnp.concatenate([oldest_first, new], axis=1))
+    is_filled = jnp.concatenate([ring_positions >= 0, real], axis=1)
+    segment_ids = jnp.where(is_filled, 0, -1)
+    window = layer.mask.window
+    return layer.attend(q, tuple(kv), window=window, segment_ids=segment_ids, q_offset=slots, return_lse=True)
+
+
+def _attend_to_lasting(layer: WindowLayer, q: PerHead, lasting: KeysValues, positions: Positions) -> Partial:
+    """Attends to the lasting tokens that have left each query's window."""
+    k = lasting[0]
+    v = lasting[-1]
+    _, slots, kv_heads, _ = v.shape
+    beyond_window = jnp.arange(slots) < layer.mask.lasting(positions + 1 - layer.mask.window)[..., None]
+    weights, lse = masked_softmax(layer.scores(q, k), beyond_window[:, :, None])
+    by_kv_head = weights.astype(v.dtype).reshape(*q.shape[:2], kv_heads, -1, slots)
+    return contract("btngs,bsnd->btngd", by_kv_head, v).reshape(q.shape), lse
+
+
 def _merged(near: Partial, far: Partial) -> PerHead:
-    """One softmax over both parts' keys."""
-    lse = jnp.stack([near[1], far[1]], axis=-1)
+    """Returns what one softmax over both parts' keys would give."""
+    near_out, near_lse = near
+    far_out, far_lse = far
+    lse = jnp.stack([near_lse, far_lse], axis=-1)
     shares, _ = masked_softmax(lse, lse > -jnp.inf)
-    return (near[0] * shares[..., :1] + far[0] * shares[..., 1:]).astype(near[0].dtype)
+    return (near_out * shares[..., :1] + far_out * shares[..., 1:]).astype(near_out.dtype)
 
 
-def _last_position(layer: SoftmaxMixer) -> int | None:
-    """In a full cache of the sinks and the window."""
+# With `cache_positions`, a query sees the tokens beyond its window as if it stood no later than `last_position`.
+
+
+def _last_position(layer: WindowLayer) -> int | None:
+    """Returns the last position in a full cache of the sinks and the window, or None if there are no sinks."""
     if layer.mask.global_every or layer.softcap:
         raise InputError("cache_positions can't be combined with global_every or softcap")
-    assert layer.mask.window
-    return layer.mask.sink_tokens + layer.mask.window - 1 if layer.mask.sink_tokens else None
+    if not layer.mask.sink_tokens:
+        return None
+    return layer.mask.sink_tokens + layer.mask.window - 1
+
+
+def _far_query(layer: WindowLayer, q: PerHead, x: Activations, positions: Positions) -> PerHead:
+    """Returns the query for the tokens beyond the window."""
+    if layer.last_position is None:
+        return q
+    far_q, _ = layer.project(x, jnp.minimum(positions, layer.last_position))
+    return far_q
+
+
+def _score_rows(layer: WindowLayer, x: Activations, positions: Positions) -> MatrixRows:
+    q, kv = layer.project(x, positions)
+    far_q = _far_query(layer, q, x, positions)
+
+    def rows(queries: Queries) -> Float[Array, "batch queries heads time"]:
+        scores = layer.scores(q[:, queries], kv[0])
+        if layer.last_position is None:
+            return scores
+        is_far = queries[:, None] - jnp.arange(x.shape[1]) >= layer.mask.window
+        return jnp.where(is_far[:, None], layer.scores(far_q[:, queries], kv[0]), scores)
+
+    return rows
