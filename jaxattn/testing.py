@@ -1,7 +1,8 @@
 """A conformance check for mixers, ours and yours."""
 
+import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,25 @@ from jaxattn.config.model import ModelSettings
 from jaxattn.errors import InputError
 from jaxattn.layers import declarations
 from jaxattn.layers.mixer import Activations, Mixer, Phase
+from jaxattn.layers.roles import dotted
 
 __all__ = ["check_mixer"]
 
 _MODEL = ModelSettings(width=16, depth=2, heads=4, kv_heads=2, head_dim=8, mlp_width=16, window=4, top_k=5)
-_LENGTH, _CUT = 40, 17
+_BATCH = 2
+_LENGTH = 40
+_CUT = 17  # where the tokens change, or a document starts
 _TOLERANCE = 1e-4
+# For `extend`: a piece's length, and each sequence's real tokens in it. The long ones are longer than the window.
+_PIECES = (9, (3, 0)), (9, (9, 2)), (1, (1, 1)), (1, (0, 1)), (9, (5, 9)), (1, (1, 1))
+
+
+class _Passes(NamedTuple):
+    """The results of a forward and a backward pass."""
+
+    outputs: np.ndarray  # the layer's output, with each of its losses as one more channel
+    weight_gradients: nnx.State
+    input_gradient: np.ndarray
 
 
 def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
@@ -35,17 +49,9 @@ def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
         mixer: The class.
         **settings: Its config keys. Those that it shares with `model`, such as `heads`, have small defaults.
     """
-    keys, rng = read_mixer(mixer.kind, {"kind": mixer.kind} | settings, _MODEL), np.random.default_rng(0)
-
-    def build() -> Mixer:
-        rngs = nnx.Rngs(jax.random.key(0, impl="rbg"))  # compiles faster than the default
-        given = {"dtype": jnp.dtype("float32"), "depth": _MODEL.depth, "layer": 0, "norm_eps": _MODEL.norm_eps}
-        return build_mixer(mixer, keys, _MODEL.width, rngs=rngs, **given)
-
-    structure, weights, *buffers = nnx.split(build(), nnx.Param, ...)
-    weights = jax.tree.map(lambda x: (np.asarray(x) + rng.normal(0, 0.1, x.shape)).astype(x.dtype), weights)
-    layer = nnx.merge(structure, jax.device_put(weights), *buffers)
-    x, other = rng.normal(size=(2, 2, _LENGTH, _MODEL.width)).astype(np.float32)
+    rng = np.random.default_rng(0)
+    layer = _perturbed(_tiny_layer(mixer, settings), rng)
+    x, other = rng.normal(size=(2, _BATCH, _LENGTH, _MODEL.width)).astype(np.float32)
     phases: list[Phase] = ["dense", "train"] if layer.has_dense_phase else ["train"]
     try:
         declarations.check_state(layer)
@@ -55,76 +61,110 @@ def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
     except InputError as error:
         raise AssertionError(f"the mixer fails: {error}") from None
     if mixer.extend is not Mixer.extend:
-        _check_cache(layer, x)
+        _check_cache_bytes(layer)
+        _check_extend(layer, x)
+
+
+def _tiny_layer(mixer: type[Mixer], settings: dict[str, Any]) -> Mixer:
+    keys = read_mixer(mixer.kind, {"kind": mixer.kind} | settings, _MODEL)
+    rngs = nnx.Rngs(jax.random.key(0, impl="rbg"))  # compiles faster than the default
+    dtype = jnp.dtype("float32")
+    return build_mixer(
+        mixer, keys, _MODEL.width, rngs=rngs, dtype=dtype, depth=_MODEL.depth, layer=0, norm_eps=_MODEL.norm_eps
+    )
+
+
+def _perturbed(layer: Mixer, rng: np.random.Generator) -> Mixer:
+    """Adds noise to every parameter, so that one that starts at zero hides nothing."""
+    structure, weights, *buffers = nnx.split(layer, nnx.Param, ...)
+    weights = jax.tree.map(lambda x: (np.asarray(x) + rng.normal(0, 0.1, x.shape)).astype(x.dtype), weights)
+    return nnx.merge(structure, jax.device_put(weights), *buffers)
+
+
+def _outputs_and_losses(layer: Mixer, x: Activations, segment_ids: jax.Array, phase: Phase) -> jax.Array:
+    arrays_before = jax.tree.leaves(layer)
+    y, losses = layer.with_losses(x, segment_ids, phase)
+    declarations.check_unchanged(layer, arrays_before)
+    _require(isinstance(y, jax.Array), f"its output is a {type(y).__name__}, not one array")
+    _require(y.shape == x.shape, f"its output has shape {y.shape}, but its input {x.shape}")
+    _require(all(loss.shape == x.shape[:2] for loss in losses.values()), "a loss isn't [batch, time]")
+    return jnp.dstack([y, *losses.values()])
 
 
 def _check_training(layer: Mixer, phase: Phase, x: np.ndarray, other: np.ndarray) -> None:
+    """Checks causality, documents, padding and gradients. `other` is a second input like `x`."""
     structure, weights, *buffers = nnx.split(layer, nnx.Param, ...)
-
-    def forward(weights: nnx.State, x: Activations, segment_ids: jax.Array) -> jax.Array:
-        """The output and the losses, side by side."""
-        layer = nnx.merge(structure, weights, *buffers, copy=True)
-        before = jax.tree.leaves(layer)
-        y, losses = layer.with_losses(x, segment_ids, phase)
-        declarations.check_unchanged(layer, before)
-        _require(isinstance(y, jax.Array), f"its output is a {type(y).__name__}, not one array")
-        _require(y.shape == x.shape, f"its output has shape {y.shape}, but its input {x.shape}")
-        _require(all(loss.shape == x.shape[:2] for loss in losses.values()), "a loss isn't [batch, time]")
-        return jnp.dstack([y, *losses.values()])
 
     @jax.jit
     def both_passes(weights: nnx.State, x: Activations, segment_ids: jax.Array, cotangent: jax.Array) -> tuple:
-        results, backward = jax.vjp(lambda weights, x: forward(weights, x, segment_ids), weights, x)
-        return results, *backward(jnp.where(segment_ids[..., None] >= 0, cotangent, 0) * jnp.ones_like(results))
+        def forward(weights: nnx.State, x: Activations) -> jax.Array:
+            layer = nnx.merge(structure, weights, *buffers, copy=True)
+            return _outputs_and_losses(layer, x, segment_ids, phase)
 
-    def run(x: np.ndarray, first_id: int = 0, cotangent: float = 1) -> tuple:
-        """The tokens before the cut have `first_id`, and the rest 0."""
-        segment_ids = np.tile(np.where(np.arange(_LENGTH) < _CUT, first_id, 0), (2, 1))
-        return jax.device_get(both_passes(weights, x, segment_ids, np.float32(cotangent) * other[..., :1]))
+        outputs, backward = jax.vjp(forward, weights, x)
+        cotangent = jnp.where(segment_ids[..., None] >= 0, cotangent, 0) * jnp.ones_like(outputs)
+        return outputs, *backward(cotangent)
 
-    alone, _, input_gradient = run(x)
-    _require(np.isfinite(alone).all(), "its output isn't finite")
-    changed = run(np.concatenate([x[:, :_CUT], other[:, _CUT:]], axis=1))[0]
-    _require(np.array_equal(changed[:, :_CUT], alone[:, :_CUT]), "it isn't causal: later tokens change earlier outputs")
-    width = x.shape[-1]
-    _require(not np.array_equal(changed[..., :width], alone[..., :width]), "its output doesn't depend on its input")
-    late = np.concatenate([other[:, :_CUT], x[:, :-_CUT]], axis=1)
-    _require(_close(run(late, 1)[0][:, _CUT:], alone[:, :-_CUT]), "one document leaks into the next")
-    padded, *gradients = run(late, -1)
-    _require(np.isfinite(padded).all() and _close(padded[:, _CUT:], alone[:, :-_CUT]), "padding leaks into a document")
+    def run(x: np.ndarray, first_id: int = 0, cotangent_scale: float = 1) -> _Passes:
+        """The tokens before the cut have the segment id `first_id`, and the rest 0."""
+        segment_ids = np.tile(np.where(np.arange(_LENGTH) < _CUT, first_id, 0), (_BATCH, 1))
+        cotangent = np.float32(cotangent_scale) * other[..., :1]
+        return _Passes(*jax.device_get(both_passes(weights, x, segment_ids, cotangent)))
 
-    _require(all(np.isfinite(each).all() for each in jax.tree.leaves(gradients)), "a gradient isn't finite")
-    _require(input_gradient.any(), "no gradient reaches its input")
+    alone = run(x)
+    _require(np.isfinite(alone.outputs).all(), "its output isn't finite")
+    with_other_end = run(np.concatenate([x[:, :_CUT], other[:, _CUT:]], axis=1))
+    is_unchanged = with_other_end.outputs == alone.outputs
+    _require(is_unchanged[:, :_CUT].all(), "it isn't causal: later tokens change earlier outputs")
+    _require(not is_unchanged[..., : _MODEL.width].all(), "its output doesn't depend on its input")
+
+    # Here `x` starts at the cut, after another document or after padding.
+    delayed = np.concatenate([other[:, :_CUT], x[:, :-_CUT]], axis=1)
+    expected = alone.outputs[:, :-_CUT]
+    after_document = run(delayed, first_id=1)
+    _require(_close(after_document.outputs[:, _CUT:], expected), "one document leaks into the next")
+    after_padding = run(delayed, first_id=-1)
+    _require(np.isfinite(after_padding.outputs).all(), "padding leaks into a document")
+    _require(_close(after_padding.outputs[:, _CUT:], expected), "padding leaks into a document")
+
+    for gradient in jax.tree.leaves((after_padding.weight_gradients, after_padding.input_gradient)):
+        _require(np.isfinite(gradient).all(), "a gradient isn't finite")
+    _require(alone.input_gradient.any(), "no gradient reaches its input")
     # A gradient can be zero by chance, but NaN reaches every parameter that the results depend on.
-    for path, gradient in nnx.to_flat_state(run(x, cotangent=np.nan)[1]):
-        _require(np.isnan(gradient.get_value()).any(), f"no gradient reaches {'.'.join(map(str, path))}")
+    with_nan = run(x, cotangent_scale=np.nan)
+    for path, gradient in nnx.to_flat_state(with_nan.weight_gradients):
+        _require(np.isnan(gradient.get_value()).any(), f"no gradient reaches {dotted(path)}")
 
 
-def _check_cache(layer: Mixer, x: np.ndarray) -> None:
+def _check_cache_bytes(layer: Mixer) -> None:
     for length in (1, 6, _LENGTH):
-        arrays = jax.tree.leaves(jax.eval_shape(lambda length=length: layer.init_cache(2, length)))
-        real = sum(each.size * each.dtype.itemsize for each in arrays) // 2
+        arrays = jax.tree.leaves(jax.eval_shape(functools.partial(layer.init_cache, _BATCH, length)))
+        actual = sum(array.size * array.dtype.itemsize for array in arrays) // _BATCH
         # A count of each sequence's tokens need not be declared.
-        counts = sum(each.dtype.itemsize for each in arrays if each.shape == (2,) and each.dtype.kind in "iu")
+        counters = [array for array in arrays if array.shape == (_BATCH,) and array.dtype.kind in "iu"]
+        least = actual - sum(counter.dtype.itemsize for counter in counters)
         declared = layer.cache_bytes(length, 4)
-        _require(
-            real - counts <= declared <= real,
-            f"its cache for {length} tokens has {real} bytes, but it declares {declared}",
-        )
+        problem = f"its cache for {length} tokens has {actual} bytes, but it declares {declared}"
+        _require(least <= declared <= actual, problem)
 
-    whole, extend = np.asarray(jax.jit(type(layer).__call__)(layer, x)), jax.jit(type(layer).extend)
-    cache, starts = layer.init_cache(2, _LENGTH), np.zeros(2, np.int32)
-    # The piece's width, and each sequence's real tokens in it. The wide ones are longer than the window.
-    pieces = itertools.cycle([(9, (3, 0)), (9, (9, 2)), (1, (1, 1)), (1, (0, 1)), (9, (5, 9)), (1, (1, 1))])
+
+def _check_extend(layer: Mixer, x: np.ndarray) -> None:
+    """Feeds `x` in uneven pieces, and compares each piece's output with the full pass's."""
+    full_pass = np.asarray(jax.jit(type(layer).__call__)(layer, x))
+    extend = jax.jit(type(layer).extend)
+    cache = layer.init_cache(_BATCH, _LENGTH)
+    rows = np.arange(_BATCH)[:, None]
+    starts = np.zeros(_BATCH, np.int32)
+    pieces = itertools.cycle(_PIECES)
     while starts.min() < _LENGTH:
-        width, wanted = next(pieces)
-        counts, places = np.minimum(wanted, _LENGTH - starts), (starts[:, None] + np.arange(width)) % _LENGTH
-        y, cache = extend(layer, x[[[0], [1]], places], cache, counts)
-        kept, expected = np.arange(width) < counts[:, None], whole[[[0], [1]], places]
-        _require(
-            _close(np.asarray(y)[kept], expected[kept]), f"extend differs from the full pass after {starts} tokens"
-        )
-        starts = starts + counts
+        piece_length, wanted_tokens = next(pieces)
+        seq_lengths = np.minimum(wanted_tokens, _LENGTH - starts)
+        columns = (starts[:, None] + np.arange(piece_length)) % _LENGTH
+        y, cache = extend(layer, x[rows, columns], cache, seq_lengths)
+        is_real = np.arange(piece_length) < seq_lengths[:, None]
+        agrees = _close(np.asarray(y)[is_real], full_pass[rows, columns][is_real])
+        _require(agrees, f"extend differs from the full pass after {starts} tokens")
+        starts = starts + seq_lengths
 
 
 def _close(actual: ArrayLike, expected: ArrayLike) -> bool:

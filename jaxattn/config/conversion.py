@@ -8,14 +8,22 @@ _SPANS = {"window": 1024, "top_k": 2048}
 
 
 def default_spans(config: ModelConfig) -> dict[str, int]:
-    """A published model's `model` section has a 1 for each, since its mixers have their own."""
-    return {key: dict(config.spans).get(key, span) for key, span in _SPANS.items() if getattr(config.model, key) == 1}
+    """Returns the `window` and `top_k` that the `model` section lacks: those of the model's mixers, or the usual ones.
+
+    A published model's `model` section has a 1 for each, since its mixers have their own.
+    """
+    spans = _SPANS | dict(config.spans)
+    return {key: spans[key] for key in _SPANS if getattr(config.model, key) == 1}
 
 
 def converted(config: ModelConfig, architecture: object) -> presets.Tree:
-    """The model's sizes stay, and any attention keeps the model's own style."""
-    preset, model = presets.preset("architecture", architecture), config.model.model_dump() | default_spans(config)
-    mixers = [config.mixer(name) for name in config.pattern]
-    old = next(filter(kinds.has_softmax, reversed(mixers)), mixers[0])
-    new = {name: kinds.in_style_of(old, keys) | kinds.of_the_block(old) for name, keys in preset["mixers"].items()}
-    return {"architecture": None, "model": model, "mixers": new, "pattern": preset["pattern"]}
+    """Returns the config with that architecture's mixers. The sizes stay, and any attention keeps the model's style."""
+    preset = presets.preset("architecture", architecture)
+    old_mixers = [config.mixer(name) for name in config.pattern]
+    with_softmax = [mixer for mixer in old_mixers if kinds.has_softmax(mixer)]
+    old = with_softmax[-1] if with_softmax else old_mixers[0]
+    mixers = {}
+    for name, keys in preset["mixers"].items():
+        mixers[name] = kinds.in_style_of(old, keys) | kinds.of_the_block(old)
+    model = config.model.model_dump() | default_spans(config)
+    return {"architecture": None, "model": model, "mixers": mixers, "pattern": preset["pattern"]}

@@ -1,8 +1,8 @@
 """One entry of a config's `mixers`. Its keys are the keywords of the layer's constructor."""
 
 import functools
-import inspect
 import typing
+from inspect import Parameter, signature
 from typing import Any
 
 import pydantic
@@ -29,10 +29,11 @@ def read_mixer(name: str, values: dict[str, Any], model: Section) -> MixerSettin
     """Validates `mixers.NAME`, with the keys that it inherits from the `model` section."""
     if "kind" not in values:
         raise InputError(f"mixers.{name}.kind is missing; the choices: {', '.join(MIXERS)}")
-    if str(values["kind"]) not in MIXERS:
-        guess = unknown(f"mixers.{name}.kind", str(values["kind"]), MIXERS)
+    kind = str(values["kind"])
+    if kind not in MIXERS:
+        guess = unknown(f"mixers.{name}.kind", kind, MIXERS)
         raise InputError(f"{guess} (a mixer of your own needs --plugin, or in Python, to be defined or imported first)")
-    schema = schema_of(MIXERS[values["kind"]])
+    schema = schema_of(MIXERS[kind])
     inherited = model.model_dump(include=schema.model_fields.keys() - values.keys())
     settings: Any = schema.parse(inherited | values, prefix=f"mixers.{name}.")
     if "window" in inherited and MIXERS[settings.kind].span_key == "window":
@@ -42,55 +43,63 @@ def read_mixer(name: str, values: dict[str, Any], model: Section) -> MixerSettin
 
 def build_mixer(mixer: type[Mixer], settings: MixerSettings, width: int, **from_the_model: Any) -> Mixer:
     values = dict(settings) | from_the_model
+    keywords = {name: values[name] for name in _keywords(mixer) if name in values}
     constructor: Any = mixer
-    return constructor(width, **{name: values[name] for name in _keywords(mixer) if name in values})
+    return constructor(width, **keywords)
 
 
 def knows_its_layer(settings: MixerSettings) -> bool:
+    """Says whether the mixer's constructor takes its layer's number."""
     return "layer" in _keywords(MIXERS[settings.kind])
 
 
 def span_of(settings: MixerSettings) -> tuple[str, int] | None:
-    """The key that limits how many tokens a query reads, and its value."""
+    """Returns the key that limits how many tokens a query reads, and its value."""
     key = MIXERS[settings.kind].span_key
     return (key, getattr(settings, key)) if key else None
 
 
 @functools.cache
 def schema_of(mixer: type[Mixer]) -> type[MixerSettings]:
-    fields: dict[str, Any] = {
-        name: (
-            Any if each.annotation is each.empty else each.annotation,
-            ... if each.default is each.empty else each.default,
-        )
-        for name, each in _keywords(mixer).items()
-        if name not in _FROM_THE_MODEL and (each.annotation is not each.empty or each.default is each.empty)
-    }
-    for name, (annotation, default) in fields.items():
-        if name in MixerSettings.model_fields:
-            raise InputError(f"{mixer.__name__} can't have a keyword {name!r}, which is a key of every mixer")
-        try:
-            pydantic.TypeAdapter(annotation).dump_json(None if default is ... else default, warnings=False)
-        except (pydantic.PydanticUserError, ValueError):
-            problem = "is a config key, but YAML can't hold its type; give it a default and no annotation"
-            raise InputError(f"{mixer.__name__}'s keyword {name!r} {problem}") from None
+    """Returns the mixer's config keys: the keywords of its constructor that are annotated or have no default."""
+    fields: dict[str, Any] = {}
+    for name, parameter in _keywords(mixer).items():
+        is_annotated = parameter.annotation is not parameter.empty
+        is_required = parameter.default is parameter.empty
+        if name in _FROM_THE_MODEL or not (is_annotated or is_required):
+            continue
+        annotation = parameter.annotation if is_annotated else Any
+        _check_key(mixer, name, annotation, None if is_required else parameter.default)
+        fields[name] = annotation, (... if is_required else parameter.default)
     if mixer.span_key == "window":
         fields["window_scale"] = pydantic.PositiveFloat, 1.0  # multiplies `model.window`, but not the mixer's own
     return pydantic.create_model(mixer.__name__, __base__=MixerSettings, **fields)
 
 
+def _check_key(mixer: type[Mixer], name: str, annotation: Any, default: Any) -> None:
+    if name in MixerSettings.model_fields:
+        raise InputError(f"{mixer.__name__} can't have a keyword {name!r}, which is a key of every mixer")
+    try:
+        pydantic.TypeAdapter(annotation).dump_json(default, warnings=False)
+    except (pydantic.PydanticUserError, ValueError):
+        problem = "is a config key, but YAML can't hold its type; give it a default and no annotation"
+        raise InputError(f"{mixer.__name__}'s keyword {name!r} {problem}") from None
+
+
 @functools.cache
-def _keywords(mixer: type[Mixer]) -> dict[str, inspect.Parameter]:
-    """Those after the width. A constructor with `**keywords` also has those of its base class."""
-    found: dict[str, inspect.Parameter] = {}
-    for constructor in (vars(base)["__init__"] for base in mixer.__mro__[:-1] if "__init__" in vars(base)):
+def _keywords(mixer: type[Mixer]) -> dict[str, Parameter]:
+    """Returns the constructor's parameters after the width. One with `**keywords` also has those of its base class."""
+    constructors = [vars(base)["__init__"] for base in mixer.__mro__[:-1] if "__init__" in vars(base)]
+    keywords: dict[str, Parameter] = {}
+    for constructor in constructors:
         hints = typing.get_type_hints(constructor, include_extras=True)
-        _, *parameters = inspect.signature(constructor).parameters.values()
-        if not parameters or parameters[0].kind == parameters[0].KEYWORD_ONLY:
+        _, *parameters = signature(constructor).parameters.values()
+        if not parameters or parameters[0].kind == Parameter.KEYWORD_ONLY:
             raise InputError(f"{mixer.__name__}'s constructor must take the width, and then keywords")
-        for each in parameters[1:]:
-            if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD):
-                found.setdefault(each.name, each.replace(annotation=hints.get(each.name, each.empty)))
-        if parameters[-1].kind != parameters[-1].VAR_KEYWORD:
+        for parameter in parameters[1:]:
+            if parameter.kind in (Parameter.KEYWORD_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+                annotation = hints.get(parameter.name, Parameter.empty)
+                keywords.setdefault(parameter.name, parameter.replace(annotation=annotation))
+        if parameters[-1].kind != Parameter.VAR_KEYWORD:
             break
-    return found
+    return keywords

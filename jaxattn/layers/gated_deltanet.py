@@ -90,13 +90,19 @@ class GatedDeltaNet(RecurrentMixer):
         norm_eps: PositiveFloat = 1e-6,
         rngs: nnx.Rngs,
     ) -> None:
-        self.heads, self.key_heads, self.head_dim = heads, key_heads or heads, head_size(width, heads, head_dim)
+        self.heads = heads
+        self.key_heads = key_heads or heads
+        self.head_dim = head_size(width, heads, head_dim)
         if heads % self.key_heads:
             raise InputError(f"key_heads={key_heads} must divide heads={heads}")
-        self.value_dim, self.dtype, self.backend = value_dim or self.head_dim, compute_dtype(dtype), backend
-        self.state_shape, self.scale = (heads, self.head_dim, self.value_dim), self.head_dim**-0.5
+        self.value_dim = value_dim or self.head_dim
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
+        self.state_shape = heads, self.head_dim, self.value_dim
+        self.scale = self.head_dim**-0.5
+        self.max_beta = 2 if negative_eigenvalues else 1
+        self.decay_init = decay_init
 
-        self.max_beta, self.decay_init = 2 if negative_eigenvalues else 1, decay_init
         linear = functools.partial(projection, dtype=self.dtype, rngs=rngs)
         channels = 2 * self.key_heads * self.head_dim + heads * self.value_dim
         self.qkv = linear(width, channels)
@@ -120,9 +126,10 @@ class GatedDeltaNet(RecurrentMixer):
         cache = cache_for(x, cache)
         mixed, tail = self.conv.extend(self.qkv(x), cache.tail, seq_lengths)
         q, k, v = self._split(jax.nn.silu(mixed))
-        beta, real = self.max_beta * jax.nn.sigmoid(self.beta(x).astype(jnp.float32)), padding(x, seq_lengths)
+        beta = self.max_beta * jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        segment_ids = padding(x, seq_lengths)
         out, state = self.recur(
-            q, k, v, self._log_alpha(x), beta, scale=self.scale, segment_ids=real, state=cache.state
+            q, k, v, self._log_alpha(x), beta, scale=self.scale, segment_ids=segment_ids, state=cache.state
         )
         return self.out(self._gated(join_heads(self.norm(out)), x)), RecurrentCache(state, tail)
 
@@ -143,7 +150,8 @@ class GatedDeltaNet(RecurrentMixer):
         self.gate = linear(width, self.heads * self.value_dim)
 
     def _log_alpha(self, x: Activations) -> LogDecay | None:
-        return self.decay(self.step(x))[1]
+        _, log_alpha = self.decay(self.step(x))
+        return log_alpha
 
     def _gated(self, out: Channels, x: Activations) -> Channels:
         return out * jax.nn.silu(self.gate(x))
@@ -203,13 +211,16 @@ class KimiDeltaAttention(GatedDeltaNet):
     kind = "kda"
 
     def _add_gates(self, width: int, linear: Any, rngs: nnx.Rngs) -> None:
-        heads, dim = self.heads, self.head_dim
-        self.step_down, self.step = linear(width, dim), linear(dim, heads * dim)
-        self.decay = Decay.drawn((heads, 1), (heads, dim), self.decay_init, rngs=rngs)
-        self.gate_down, self.gate = linear(width, dim), linear(dim, heads * self.value_dim)
+        rank = self.head_dim
+        self.step_down = linear(width, rank)
+        self.step = linear(rank, self.heads * self.head_dim)
+        self.decay = Decay.drawn((self.heads, 1), (self.heads, self.head_dim), self.decay_init, rngs=rngs)
+        self.gate_down = linear(width, rank)
+        self.gate = linear(rank, self.heads * self.value_dim)
 
     def _log_alpha(self, x: Activations) -> LogDecay:
-        return self.decay(self.step(self.step_down(x)))[1]
+        _, log_alpha = self.decay(self.step(self.step_down(x)))
+        return log_alpha
 
     def _gated(self, out: Channels, x: Activations) -> Channels:
         return out * jax.nn.sigmoid(self.gate(self.gate_down(x)))

@@ -29,21 +29,26 @@ class KVCache:
     max_length: int | None = dataclasses.field(metadata={"static": True})  # None is no limit
 
     def place(self, x: Activations, seq_lengths: SeqLengths) -> tuple[Positions, Real]:
-        """The positions of the next tokens, and which of them aren't padding."""
+        """Returns the positions of the next tokens, and which of them aren't padding."""
         real = padding(x, seq_lengths) >= 0
         check_room(self.lengths + real.sum(1), self.max_length)
         return self.lengths[:, None] + jnp.arange(x.shape[1]), real
 
     def advance(self, y: Activations, real: Real, kv: KeysValues, extra: KeysValues = ()) -> tuple[Activations, Self]:
-        """The results of `extend`. Under `jit` nothing can raise, so a token that found no room gets NaN."""
+        """Returns the results of `extend`. Under `jit` nothing can raise, so a token that found no room gets NaN."""
         if self.max_length is not None:
-            lost = real & (self.lengths[:, None] + jnp.arange(y.shape[1]) >= self.max_length)
-            y = jnp.where(lost[..., None], jnp.nan, y)
-        return y, dataclasses.replace(self, kv=kv, extra=extra, lengths=self.lengths + real.sum(1, dtype=jnp.int32))
+            positions = self.lengths[:, None] + jnp.arange(y.shape[1])
+            found_no_room = real & (positions >= self.max_length)
+            y = jnp.where(found_no_room[..., None], jnp.nan, y)
+        lengths = self.lengths + real.sum(1, dtype=jnp.int32)
+        return y, dataclasses.replace(self, kv=kv, extra=extra, lengths=lengths)
 
 
 def check_room(lengths: Int[Array, " batch"], max_length: int | None) -> None:
-    if max_length is not None and not isinstance(lengths, jax.core.Tracer) and lengths.max() > max_length:
+    """Raises if a sequence would outgrow the cache, unless the lengths are being traced."""
+    if max_length is None or isinstance(lengths, jax.core.Tracer):
+        return
+    if lengths.max() > max_length:
         raise InputError(f"a sequence would have {lengths.max()} tokens, but the cache has max_length={max_length}")
 
 

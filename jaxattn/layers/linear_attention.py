@@ -62,7 +62,9 @@ class LinearAttention(RecurrentMixer):
         depth: PositiveInt = 1,
         rngs: nnx.Rngs,
     ) -> None:
-        self.head_dim, self.dtype, self.backend = head_size(width, heads, head_dim), compute_dtype(dtype), backend
+        self.head_dim = head_size(width, heads, head_dim)
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
         self.state_shape = heads, self.head_dim, self.head_dim + 1
         self.qkv = projection(width, 3 * heads * self.head_dim, dtype=self.dtype, rngs=rngs)
         self.out = projection(heads * self.head_dim, width, depth=depth, dtype=self.dtype, rngs=rngs)
@@ -87,7 +89,9 @@ class LinearAttention(RecurrentMixer):
         return _phi(q), _phi(k), jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1)
 
     def _output(self, sums: PerHead) -> Activations:
-        return self.out(join_heads(sums[..., :-1] / jnp.maximum(sums[..., -1:], 1e-6)))
+        numerator = sums[..., :-1]
+        denominator = jnp.maximum(sums[..., -1:], 1e-6)
+        return self.out(join_heads(numerator / denominator))
 
 
 class LightningAttention(RecurrentMixer):
@@ -131,11 +135,14 @@ class LightningAttention(RecurrentMixer):
     ) -> None:
         if layer >= depth:
             raise InputError(f"layer={layer} must be less than depth={depth}, or the state would grow without bound")
-        self.head_dim, self.dtype, self.backend = head_size(width, heads, head_dim), compute_dtype(dtype), backend
+        self.head_dim = head_size(width, heads, head_dim)
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
         self.state_shape = heads, self.head_dim, self.head_dim
         self.fading = 1 - layer / max(depth - 1, 1) + 1e-5
 
-        linear, inner = functools.partial(projection, dtype=self.dtype, rngs=rngs), heads * self.head_dim
+        linear = functools.partial(projection, dtype=self.dtype, rngs=rngs)
+        inner = heads * self.head_dim
         self.qkv = linear(width, 3 * inner)
         self.gate = linear(width, inner)
         self.norm = RMSNorm(inner, norm_eps, self.dtype)
@@ -160,13 +167,15 @@ class LightningAttention(RecurrentMixer):
 
     def _qkv_and_log_decay(self, x: Activations) -> tuple[PerHead, PerHead, PerHead, Float[Array, "batch time heads"]]:
         check_shapes(x=(x, "batch time width"))
-        q, k, v = jnp.split(split_heads(jax.nn.silu(self.qkv(x)), self.head_dim), 3, axis=2)
-        return q, k, v, jnp.zeros_like(v[..., 0], jnp.float32) - self.rates()
+        qkv = split_heads(jax.nn.silu(self.qkv(x)), self.head_dim)
+        q, k, v = jnp.split(qkv, 3, axis=2)
+        log_decay = jnp.zeros_like(v[..., 0], jnp.float32) - self.rates()
+        return q, k, v, log_decay
 
     def _output(self, out: PerHead, x: Activations) -> Activations:
         return self.out(self.norm(join_heads(out)) * jax.nn.sigmoid(self.gate(x)))
 
 
 def _phi(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`elu(x) + 1`, without the subtraction that would round small features to zero in bfloat16."""
+    """Returns `elu(x) + 1`, without the subtraction that would round small features to zero in bfloat16."""
     return jnp.where(x > 0, x + 1, jnp.exp(jnp.where(x > 0, 0, x)))

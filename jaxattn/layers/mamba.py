@@ -1,6 +1,7 @@
 """Selective state spaces, computed as linear attention with `q = C`, `k = B` and `v = dt * u`."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -73,8 +74,11 @@ class Mamba(RecurrentMixer):
         depth: PositiveInt = 1,
         rngs: nnx.Rngs,
     ) -> None:
-        inner, dt_rank = expand * heads * head_size(width, heads, head_dim), -(-width // 16)
-        self.state_dim, self.dtype, self.backend = state_dim or 16, compute_dtype(dtype), backend
+        inner = expand * heads * head_size(width, heads, head_dim)
+        dt_rank = math.ceil(width / 16)
+        self.state_dim = state_dim or 16
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
         self.state_shape = inner, self.state_dim, 1  # each channel is a head with one value
 
         linear = functools.partial(projection, dtype=self.dtype, rngs=rngs)
@@ -108,9 +112,8 @@ class Mamba(RecurrentMixer):
     def _state_space(self, u: Channels, **keywords: Any) -> tuple[Channels, State]:
         b, c, low_rank = jnp.split(self.selection(u), [self.state_dim, 2 * self.state_dim], axis=-1)
         dt, log_decay = self.decay(self.step(low_rank))
-        out, state = self.recur(
-            c[:, :, None], b[:, :, None], (dt * u[..., None]).astype(u.dtype), log_decay, **keywords
-        )
+        v = (dt * u[..., None]).astype(u.dtype)
+        out, state = self.recur(c[:, :, None], b[:, :, None], v, log_decay, **keywords)
         return out[..., 0] + self.skip[...] * u, state
 
 
@@ -167,15 +170,16 @@ class Mamba2(RecurrentMixer):
         norm_eps: PositiveFloat = 1e-6,
         rngs: nnx.Rngs,
     ) -> None:
-        head_dim, heads = head_size(width, heads, head_dim), expand * heads
+        head_dim = head_size(width, heads, head_dim)
+        state_dim = state_dim or head_dim
+        heads = expand * heads
         if heads % groups:
             raise InputError(f"groups={groups} must divide expand x heads = {heads}")
-        self.dtype, self.backend, self.state_shape = (
-            compute_dtype(dtype),
-            backend,
-            (heads, state_dim or head_dim, head_dim),
-        )
-        self.inner, self.mixed = heads * head_dim, heads * head_dim + 2 * groups * (state_dim or head_dim)
+        self.dtype = compute_dtype(dtype)
+        self.backend = backend
+        self.state_shape = heads, state_dim, head_dim
+        self.inner = heads * head_dim  # the channels of u
+        self.mixed = self.inner + 2 * groups * state_dim  # those of u, B and C, which the convolution mixes
 
         linear = functools.partial(projection, bias=bias, dtype=self.dtype, rngs=rngs)
         self.inputs = linear(width, self.inner + self.mixed + heads)
@@ -207,5 +211,6 @@ class Mamba2(RecurrentMixer):
         u = split_heads(ubc[..., : self.inner], head_dim)
         b, c = jnp.split(split_heads(ubc[..., self.inner :], state_dim), 2, axis=2)
         dt, log_decay = self.decay(r)
-        out, state = self.recur(c, b, (dt[..., None] * u).astype(u.dtype), log_decay, **keywords)
+        v = (dt[..., None] * u).astype(u.dtype)
+        out, state = self.recur(c, b, v, log_decay, **keywords)
         return join_heads(out + self.skip[...][:, None] * u), state

@@ -33,7 +33,7 @@ class Mixer(nnx.Module, abc.ABC):
 
     Attributes:
         kind: The name by which a config asks for this layer.
-        no_decay: Attributes whose parameters take no weight decay. Vectors never do.
+        no_decay: Attributes whose parameters take no weight decay. By default, vectors take none either.
         auxiliary: Attributes whose parameters learn from the auxiliary losses alone, and are clipped apart.
         has_dense_phase: Whether training starts with `phase="dense"`.
         splits_time: Whether `__call__` and `with_losses` take `shard=`, one device's part of each sequence under
@@ -56,7 +56,7 @@ class Mixer(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, x: Activations, segment_ids: SegmentIds = None) -> Activations:
-        """The output for whole sequences. A token's depends only on itself and the earlier tokens of its document.
+        """Returns the output for whole sequences. A token reads only itself and the earlier tokens of its document.
 
         Args:
             x: The input, `[batch, time, width]`.
@@ -67,11 +67,11 @@ class Mixer(nnx.Module, abc.ABC):
     def with_losses(
         self, x: Activations, segment_ids: SegmentIds = None, phase: Phase = "train", **keywords: Any
     ) -> tuple[Activations, AuxLosses]:
-        """The output, and `[batch, time]` losses by name, which training adds to the language loss."""
+        """Returns the output, and `[batch, time]` losses by name, which training adds to the language loss."""
         return self(x, segment_ids, **keywords), {}
 
     def init_cache(self, batch: int, max_length: int) -> PyTree:
-        """An empty cache for `batch` sequences of up to `max_length` tokens."""
+        """Returns an empty cache for `batch` sequences of up to `max_length` tokens."""
         raise InputError(f"{type(self).__name__} can't decode: it has no init_cache and extend")
 
     def extend(self, x: Activations, cache: Any, seq_lengths: SeqLengths = None) -> tuple[Activations, PyTree]:
@@ -88,46 +88,46 @@ class Mixer(nnx.Module, abc.ABC):
 
     @abc.abstractmethod
     def forward_flops(self, lengths: Lengths) -> Flops:
-        """Each token's FLOPs at inference, given its document's length so far. A multiply-add counts two."""
+        """Returns each token's FLOPs at inference, given its document's length so far. A multiply-add counts two."""
 
     def train_flops(self, lengths: Lengths, phase: Phase) -> Flops:
-        """The same with the backward pass, which by default costs twice the forward."""
+        """Returns each token's FLOPs with the backward pass, which by default costs twice the forward."""
         return 3 * self.forward_flops(lengths)
 
     def decode_flops(self, length: int) -> float:
-        """The FLOPs of the token that brings a cache to `length`."""
+        """Returns the FLOPs of the token that brings a cache to `length`."""
         return float(self.forward_flops(np.array([length], float))[0])
 
     def decode_score_flops(self, length: int) -> float:
-        """The part of `decode_flops` that compares the token with earlier ones."""
+        """Returns the part of `decode_flops` that compares the token with earlier ones."""
         return 0.0
 
     @abc.abstractmethod
     def cache_bytes(self, length: int, entry_bytes: int) -> int:
-        """The size of one sequence's cache, if a cached activation takes `entry_bytes`."""
+        """Returns the size of one sequence's cache, if a cached activation takes `entry_bytes`."""
 
     def decode_bytes(self, length: int, entry_bytes: int) -> int:
-        """How much of the cache one decoding step reads."""
+        """Returns how much of the cache one decoding step reads."""
         return self.cache_bytes(length, entry_bytes)
 
     def kept_bytes(self, length: int) -> int:
-        """What a token of such a sequence keeps for the backward pass, beyond arrays of the projections' sizes."""
+        """Returns the bytes that a token keeps for the backward pass, beyond arrays of the projections' sizes."""
         return 0
 
     def scratch_bytes(self, tokens: int) -> int:
-        """What a training step on so many tokens needs for a moment, beyond arrays of the projections' sizes."""
+        """Returns the bytes that a step on so many tokens needs briefly, beyond arrays of the projections' sizes."""
         return 0
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
-        """A schematic for reports: how much each query reads from each token, from 0 to 1."""
+        """Returns a schematic for reports: how much each query reads from each token, from 0 to 1."""
         return np.tri(length)
 
     def first_token_mass(self, x: Activations, segment_ids: SegmentIds) -> Float[Array, "batch time heads"] | None:
-        """The share of each query's attention, in each head, that the first token gets. None without a softmax."""
+        """Returns the share of each query's attention that the first token gets, or None without a softmax."""
         return None
 
     def attention_share(
         self, masked: Any, x: Activations, segment_ids: SegmentIds, queries: Int[Array, " queries"]
     ) -> Float[Array, "batch queries"] | None:
-        """The share of these queries' attention on the tokens that the layer `masked` reads. None without a softmax."""
+        """Returns the share of the queries' attention on the tokens that `masked` reads, or None without a softmax."""
         return None

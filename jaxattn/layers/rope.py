@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from jaxattn.runtime.schema import Section
 
 Frequencies = Float[np.ndarray, " pairs"]
+Waves = Float[Array, "#batch time 1 pairs"]
 RopeBase = Annotated[float, Field(gt=1)]
 RopeFraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -38,25 +39,39 @@ class RopeScaling(Section):
 
     @property
     def _fast_turns(self) -> float:
-        return self.fast_turns or (32 if self.kind == "yarn" else 4)
+        if self.fast_turns is not None:
+            return self.fast_turns
+        return 32 if self.kind == "yarn" else 4
 
     @property
     def gain(self) -> float:
-        return self.magnitude or (yarn_gain(self.factor) if self.kind == "yarn" else 1)
+        """The factor on the rotated channels."""
+        if self.magnitude is not None:
+            return self.magnitude
+        return yarn_gain(self.factor) if self.kind == "yarn" else 1
 
     def scaled(self, frequencies: Frequencies, base: float) -> Frequencies:
+        """Returns each pair's frequency after the stretch."""
         if self.kind == "linear" or self.original_length is None:
             return frequencies / self.factor
-        pairs, most_turns = len(frequencies), self.original_length / (2 * math.pi)
+        most_turns = self.original_length / (2 * math.pi)  # those of the first pair, whose frequency is 1
         if self.kind == "llama3":
             slowed = np.interp(most_turns * frequencies, [self.slow_turns, self._fast_turns], [1, 0])
         else:
-            low, high = (pairs * math.log(most_turns / turns, base) for turns in (self._fast_turns, self.slow_turns))
-            if self.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, 2 * pairs - 1)
-            slowed = np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
+            slowed = self._yarn_ramp(len(frequencies), most_turns, base)
         return frequencies * (1 - slowed + slowed / self.factor)
+
+    def _yarn_ramp(self, pairs: int, most_turns: float, base: float) -> Float[np.ndarray, " pairs"]:
+        """Returns how far each pair is slowed, from 0 to 1. That rises linearly with the pair's index."""
+        low = pairs * math.log(most_turns / self._fast_turns, base)
+        high = pairs * math.log(most_turns / self.slow_turns, base)
+        if self.truncate:
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, 2 * pairs - 1)
+        ramp_length = high - low if high != low else 1e-3
+        return np.clip((np.arange(pairs) - low) / ramp_length, 0, 1)
 
 
 def yarn_gain(factor: float, strength: float = 1) -> float:
@@ -75,20 +90,27 @@ class Rope:
     def __call__(
         self, x: Float[Array, "batch time heads dim"], positions: Int[Array, "#batch time"]
     ) -> Float[Array, "batch time heads dim"]:
-        pairs, scaling = self.channels // 2, self.scaling
+        pairs = self.channels // 2
         if not pairs:
             return x
-        frequencies = self.base ** (-np.arange(pairs) / pairs)
-        if scaling:
-            frequencies = scaling.scaled(frequencies, self.base)
-        angles = positions[..., None, None] * frequencies.astype(np.float32)
-        cos, sin = ((scaling.gain if scaling else 1) * wave(angles) for wave in (jnp.cos, jnp.sin))
-        # Otherwise XLA computes them again for each head of each layer, and in the backward pass.
-        cos, sin = lax.optimization_barrier((cos, sin))
+        cos, sin = self._cos_and_sin(positions)
         if self.interleaved:
-            a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+            a = x[..., 0 : 2 * pairs : 2]
+            b = x[..., 1 : 2 * pairs : 2]
             rotated = [jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(*x.shape[:-1], -1)]
         else:
-            a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+            a = x[..., :pairs]
+            b = x[..., pairs : 2 * pairs]
             rotated = [a * cos - b * sin, a * sin + b * cos]
         return jnp.concatenate([*rotated, x[..., 2 * pairs :]], axis=-1).astype(x.dtype)
+
+    def _cos_and_sin(self, positions: Int[Array, "#batch time"]) -> tuple[Waves, Waves]:
+        pairs = self.channels // 2
+        frequencies = self.base ** (-np.arange(pairs) / pairs)
+        gain: float = 1
+        if self.scaling:
+            frequencies = self.scaling.scaled(frequencies, self.base)
+            gain = self.scaling.gain
+        angles = positions[..., None, None] * frequencies.astype(np.float32)
+        # Without the barrier, XLA computes them again for each head of each layer, and in the backward pass.
+        return lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))

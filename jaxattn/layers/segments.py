@@ -13,7 +13,7 @@ Positions = Int[Array, "#batch time"]
 
 
 def positions(segment_ids: SegmentIds, x: Activations | None = None, shard: SequenceShard | None = None) -> Positions:
-    """Each token's position in its document, from 0.
+    """Returns each token's position in its document, from 0.
 
     Args:
         segment_ids: The documents. If it may be None, pass `x` too, which then gives the length.
@@ -35,24 +35,29 @@ def positions(segment_ids: SegmentIds, x: Activations | None = None, shard: Sequ
 
 
 def padding(x: Activations, seq_lengths: SeqLengths = None) -> Int[Array, "batch time"]:
-    """The `segment_ids` of a call of `extend`: 0 for each sequence's real tokens, and -1 after them.
+    """Returns the `segment_ids` of a call of `extend`: 0 for each sequence's real tokens, and -1 after them.
 
     Example:
         >>> padding(jnp.ones((2, 3, 8)), jnp.array([3, 1])).tolist()
         [[0, 0, 0], [0, -1, -1]]
     """
     check_shapes(x=(x, "batch time width"), seq_lengths=(seq_lengths, "batch"))
-    real = jnp.zeros_like(x[..., 0], jnp.int32)  # made from x, so that it is sharded as x is
+    segment_ids = jnp.zeros_like(x[..., 0], jnp.int32)  # made from x, so that it is sharded as x is
     if seq_lengths is None:
-        return real
+        return segment_ids
     check_integers("seq_lengths", jnp.asarray(seq_lengths))
-    return jnp.where(jnp.arange(x.shape[1]) < jnp.asarray(seq_lengths)[:, None], real, -1)
+    is_real = jnp.arange(x.shape[1]) < jnp.asarray(seq_lengths)[:, None]
+    return jnp.where(is_real, segment_ids, -1)
 
 
 def cache_for[Cache](x: Activations, cache: Cache) -> Cache:
     """Checks that the cache has the batch of `x`. On a mesh with explicit axes, shards it as that batch is."""
     check_shapes(x=(x, "batch time width"))
-    if (batch := len(jax.tree.leaves(cache)[0])) != len(x):
+    batch = len(jax.tree.leaves(cache)[0])
+    if batch != len(x):
         raise ValueError(f"the cache is for batch = {batch}, but x has {len(x)}")
     sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(cache, sharding.update(spec=jax.P(sharding.spec[0]))) if sharding.spec[0] else cache
+    batch_axis = sharding.spec[0]
+    if not batch_axis:
+        return cache
+    return jax.sharding.reshard(cache, sharding.update(spec=jax.P(batch_axis)))

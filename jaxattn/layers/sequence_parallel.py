@@ -34,44 +34,56 @@ class SequenceShard:
     def start(self) -> Int[Array, ""]:
         return lax.axis_index(self.axis) * self.length
 
-    def own(self, whole: PyTree) -> Any:
-        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, self.start, self.length, axis=1), whole)
+    def own(self, sequences: PyTree) -> Any:
+        """Returns this device's part of whole sequences."""
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, self.start, self.length, axis=1), sequences)
 
-    def whole(self, own: PyTree) -> Any:
-        return lax.all_gather(own, self.axis, axis=1, tiled=True)
+    def whole(self, part: PyTree) -> Any:
+        """Returns the whole sequences, gathered from every device's part."""
+        return lax.all_gather(part, self.axis, axis=1, tiled=True)
 
-    def halo(self, own: Shaped[Array, "batch time ..."], size: int) -> Shaped[Array, "batch size ..."]:
-        """The tokens just before this part, with zeros before the sequence's start."""
-        halo = own[:, :0]
+    def halo(self, part: Shaped[Array, "batch time ..."], size: int) -> Shaped[Array, "batch size ..."]:
+        """Returns the `size` tokens just before this device's part, with zeros before the sequence's start."""
+        halo = part[:, :0]
         for hop in range(1, self.count):
-            if missing := size - halo.shape[1]:
-                around = [(source, (source + hop) % self.count) for source in range(self.count)]
-                piece = jnp.where(
-                    lax.axis_index(self.axis) >= hop, lax.ppermute(own[:, -missing:], self.axis, around), 0
-                )
-                halo = jnp.concatenate([piece, halo], axis=1)
-        return jnp.pad(halo, [(0, 0), (size - halo.shape[1], 0), *[(0, 0)] * (own.ndim - 2)])
+            missing = size - halo.shape[1]
+            if not missing:
+                break
+            routes = [(source, (source + hop) % self.count) for source in range(self.count)]
+            sender_is_earlier = lax.axis_index(self.axis) >= hop
+            received = lax.ppermute(part[:, -missing:], self.axis, routes)
+            halo = jnp.concatenate([jnp.where(sender_is_earlier, received, 0), halo], axis=1)
+        pad_widths = [(0, 0)] * part.ndim
+        pad_widths[1] = size - halo.shape[1], 0
+        return jnp.pad(halo, pad_widths)
 
     def entering_state(self, transition: Transition, written: State) -> State:
-        """If each part turns a state `S` into `transition @ S + written`, and the first starts from zero."""
+        """Returns the state at the start of this device's part.
+
+        Each part turns a state `S` into `transition @ S + written`, and the first starts from zero.
+        """
 
         def pass_on(state: State, part: tuple[Transition, State]) -> tuple[State, State]:
-            kept = contract("bhij,bhjv->bhiv", part[0], state) if part[0].ndim == 4 else part[0][..., None] * state
-            return kept + part[1], state
+            transition, written = part
+            is_matrix = transition.ndim == 4
+            carried = contract("bhij,bhjv->bhiv", transition, state) if is_matrix else transition[..., None] * state
+            return carried + written, state
 
-        _, entering = lax.scan(pass_on, jnp.zeros_like(written), lax.all_gather((transition, written), self.axis))
+        all_parts = lax.all_gather((transition, written), self.axis)
+        _, entering = lax.scan(pass_on, jnp.zeros_like(written), all_parts)
         return entering[lax.axis_index(self.axis)]
 
 
 def keys_in_reach(
-    own: PyTree, segment_ids: Int[Array, "batch time"] | None, shard: SequenceShard | None, window: int | None = None
+    keys: PyTree, segment_ids: Int[Array, "batch time"] | None, shard: SequenceShard | None, window: int | None = None
 ) -> tuple[Any, dict[str, Any]]:
-    """All keys that this device's queries can reach, and the ops' keywords that place the queries among them."""
+    """Returns the keys that this device's queries can reach, and the ops' keywords that place the queries there."""
     if shard is None:
-        return own, {"segment_ids": segment_ids}
+        return keys, {"segment_ids": segment_ids}
     if window is None or window > shard.length * (shard.count - 1):
-        return shard.whole(own), {"segment_ids": shard.segment_ids, "q_offset": shard.start}
-    padded = jnp.pad(shard.segment_ids, [(0, 0), (window - 1, 0)], constant_values=-1)
-    segment_ids = lax.dynamic_slice_in_dim(padded, shard.start, window - 1 + shard.length, axis=1)
-    keys = jax.tree.map(lambda x: jnp.concatenate([shard.halo(x, window - 1), x], axis=1), own)
-    return keys, {"segment_ids": segment_ids, "q_offset": window - 1}
+        return shard.whole(keys), {"segment_ids": shard.segment_ids, "q_offset": shard.start}
+    reach = window - 1
+    padded = jnp.pad(shard.segment_ids, [(0, 0), (reach, 0)], constant_values=-1)
+    segment_ids = lax.dynamic_slice_in_dim(padded, shard.start, reach + shard.length, axis=1)
+    keys = jax.tree.map(lambda x: jnp.concatenate([shard.halo(x, reach), x], axis=1), keys)
+    return keys, {"segment_ids": segment_ids, "q_offset": reach}

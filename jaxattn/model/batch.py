@@ -20,12 +20,12 @@ class Batch(NamedTuple):
         return (self.segment_ids >= 0) & (self.targets >= 0)
 
     def first_tokens(self, count: int) -> "Batch":
-        """The same batch, with padding after that many tokens."""
+        """Returns the same batch, with padding after that many tokens."""
         seen = np.cumsum(self.segment_ids >= 0).reshape(self.segment_ids.shape)
         return self._replace(segment_ids=np.where(seen <= count, self.segment_ids, -1))
 
     def with_sequences(self, count: int) -> "Batch":
-        """The same batch, with sequences of padding up to that many."""
+        """Returns the same batch, with sequences of padding up to that many."""
         widths = [(0, count - len(self.inputs)), (0, 0)]
         segment_ids = np.pad(self.segment_ids, widths, constant_values=-1)
         return Batch(np.pad(self.inputs, widths), np.pad(self.targets, widths), segment_ids)

@@ -1,5 +1,6 @@
 """The mesh: devices, on any host, take equal shares of a batch, and may split each sequence between them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from jaxattn.errors import InputError
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.model.batch import Batch
 
-DATA, TIME = AXES = "data", "time"
+DATA = "data"
+TIME = "time"
+AXES = DATA, TIME
 
 
 class Devices:
@@ -34,38 +37,47 @@ class Devices:
         return Devices(list(self.mesh.devices.flat), count)
 
     def sequence_shard(self, batch: Batch) -> SequenceShard | None:
-        """Under `shard_map`, where a device has whole sequences of the batch."""
+        """Returns this device's part of the time axis, if that is split. Call it under `shard_map`."""
         return SequenceShard(TIME, jnp.asarray(batch.segment_ids)) if self.sequence_shards > 1 else None
 
     def micro_batches(self, sequences: int, wanted: int) -> int:
-        """How many micro-batches there are: a device with fewer sequences than that takes one at a time."""
-        return min(wanted, -(-sequences // self.data_shards))
+        """Returns how many micro-batches there are. A device with fewer sequences than `wanted` takes one at a time."""
+        sequences_per_device = math.ceil(sequences / self.data_shards)
+        return min(wanted, sequences_per_device)
 
     def padded_batch(self, sequences: int, micro_batches: int = 1) -> int:
-        """Rounded up to equal shares. The rest is padding, so a batch means the same on any number of devices."""
-        return sequences + -sequences % (self.data_shards * self.micro_batches(sequences, micro_batches))
+        """Rounds a batch up to equal shares. The rest is padding, so a batch means the same on any devices."""
+        shares = self.data_shards * self.micro_batches(sequences, micro_batches)
+        return math.ceil(sequences / shares) * shares
 
     def own_sequences(self, sequences: int) -> slice:
-        """Those of `padded_batch` that this host's devices take."""
-        share, local = sequences // self.data_shards, set(self.mesh.local_devices)
-        own = [index for index, devices in enumerate(self.mesh.devices) if local.intersection(devices)]
-        return slice(own[0] * share, (own[-1] + 1) * share)
+        """Returns which sequences of a padded batch this host's devices take."""
+        per_shard = sequences // self.data_shards
+        local = set(self.mesh.local_devices)
+        local_shards = [index for index, devices in enumerate(self.mesh.devices) if local.intersection(devices)]
+        return slice(local_shards[0] * per_shard, (local_shards[-1] + 1) * per_shard)
 
     def shard(self, batch: Batch, sequences: int) -> Batch:
-        """From the whole batch."""
-        return self.assemble(jax.tree.map(lambda x: x[self.own_sequences(sequences)], batch), sequences)
+        """Puts a batch on the devices, padded to that many sequences. Every host passes all of it."""
+        rows = self.own_sequences(sequences)
+        return self.assemble(jax.tree.map(lambda x: x[rows], batch), sequences)
 
-    def assemble(self, own: Batch, sequences: int) -> Batch:
-        """From each host's `own_sequences`."""
-        mine = self.own_sequences(sequences)
-        return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(self.by_sequence, x, (sequences, *x.shape[1:])),
-            own.with_sequences(mine.stop - mine.start),
-        )
+    def assemble(self, local_batch: Batch, sequences: int) -> Batch:
+        """Puts a batch on the devices, padded to that many sequences. Each host passes only its `own_sequences`."""
+
+        def global_array(local: np.ndarray) -> jax.Array:
+            return jax.make_array_from_process_local_data(self.by_sequence, local, (sequences, *local.shape[1:]))
+
+        rows = self.own_sequences(sequences)
+        return jax.tree.map(global_array, local_batch.with_sequences(rows.stop - rows.start))
 
     def split(self, shape: Sequence[int]) -> NamedSharding:
+        """Returns how FSDP shards a weight of that shape."""
         axis = split_axis(shape, self.mesh.size)
-        return self.everywhere if axis is None else NamedSharding(self.mesh, PartitionSpec(*[None] * axis, AXES))
+        if axis is None:
+            return self.everywhere
+        unsplit_axes = [None] * axis
+        return NamedSharding(self.mesh, PartitionSpec(*unsplit_axes, AXES))
 
     def on_shares(self, function: Callable[[PyTree, Batch], Any]) -> Callable[[PyTree, Batch], Any]:
         """Runs `function(weights, sequences)` on each device. All get its results, joined sequence by sequence."""
@@ -78,6 +90,8 @@ class Devices:
 
 
 def split_axis(shape: Sequence[int], devices: int) -> int | None:
-    """For FSDP: the longest that has equal shares. A vector is too small to be worth the messages."""
-    axes = [axis for axis, size in enumerate(shape) if size % devices == 0]
-    return max(axes, key=shape.__getitem__) if len(shape) > 1 and axes else None
+    """Returns the axis that FSDP splits: the longest that has equal shares, if any has."""
+    if len(shape) < 2:  # a vector is too small to be worth the messages
+        return None
+    divisible = [axis for axis, size in enumerate(shape) if size % devices == 0]
+    return max(divisible, key=lambda axis: shape[axis], default=None)

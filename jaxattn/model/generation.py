@@ -1,6 +1,7 @@
 """Continues a batch of prompts, a token at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
@@ -14,9 +15,11 @@ from jaxattn.model.decoder import Cache, Model
 from jaxattn.runtime.schema import Count, Section
 
 # Few sizes of prompt and of cache are compiled, so that a call with similar lengths compiles nothing.
-_LONG_PIECE, _SHORT_PIECE = 512, 64
+_LONG_PIECE = 512
+_SHORT_PIECE = 64
 # A step reads the whole cache, so that starts small. When it is full, the tokens so far are read into a larger one.
-_SMALLEST_CACHE, _GROWTH = 256, 4
+_SMALLEST_CACHE = 256
+_GROWTH = 4
 
 Step = Callable[[list[Array], Cache, np.ndarray | Array, np.ndarray, np.uint32], tuple[Int[Array, "batch 1"], Cache]]
 
@@ -29,20 +32,24 @@ class Sampling(Section):
 
     @classmethod
     def given(cls, **options: float | None) -> "Sampling":
-        """None is an option's default. With `top_k` or `top_p`, that of the temperature is 1."""
-        chosen = {key: value for key, value in options.items() if value is not None}
-        return cls.parse({"temperature": int("top_k" in chosen or "top_p" in chosen)} | chosen)
+        """Reads options where None means the default. With `top_k` or `top_p`, the temperature's default is 1."""
+        values = {key: value for key, value in options.items() if value is not None}
+        is_truncated = "top_k" in values or "top_p" in values
+        values.setdefault("temperature", 1 if is_truncated else 0)
+        return cls.parse(values)
 
     def choose(self, logits: Float[Array, " vocab"], key: PRNGKeyArray) -> Int[Array, ""]:
-        """The temperature applies first, then `top_k`, then `top_p` to what is left."""
+        """Draws a token. The temperature applies first, then `top_k`, then `top_p` to what is left."""
         if not self.temperature:
             return logits.argmax()
         logits = (logits - logits.max()) / self.temperature
         if self.top_k is None and self.top_p == 1:
             return jax.random.categorical(key, logits)
-        best, tokens = jax.lax.top_k(logits, min(self.top_k or len(logits), len(logits)))
-        shares = jax.nn.softmax(best)
-        return tokens[jax.random.categorical(key, jnp.where(shares.cumsum() - shares < self.top_p, best, -jnp.inf))]
+        top_k = min(self.top_k or len(logits), len(logits))
+        top_logits, top_tokens = jax.lax.top_k(logits, top_k)
+        probabilities = jax.nn.softmax(top_logits)
+        in_nucleus = probabilities.cumsum() - probabilities < self.top_p
+        return top_tokens[jax.random.categorical(key, jnp.where(in_nucleus, top_logits, -jnp.inf))]
 
 
 class _Limit(Section):
@@ -59,17 +66,20 @@ def generate(
     vocab_size: int | None = None,
 ) -> Iterator[list[int | None]]:
     """Yields each sequence's next token, or None once it has met a stop token. No id reaches `vocab_size`."""
-    if not prompts or not all(map(len, prompts)):
+    if not prompts or any(len(prompt) == 0 for prompt in prompts):
         raise InputError("a prompt has no tokens, so there is nothing to continue")
     max_tokens = _Limit.parse({"max_tokens": max_tokens}).max_tokens
 
     weights, structure = jax.tree.flatten(model.in_compute_dtype())
-    step, seed = _step_for(structure, sampling.replace(seed=0), vocab_size), np.uint32(sampling.seed)
-    sequences, real = [list(prompt) for prompt in prompts], np.ones((len(prompts), 1), bool)
-    longest, running = max(map(len, prompts)), np.ones(len(prompts), bool)
+    step = _step_for(structure, sampling.replace(seed=0), vocab_size)
+    seed = np.uint32(sampling.seed)
+    sequences = [list(prompt) for prompt in prompts]
+    longest_prompt = max(map(len, prompts))
+    all_real = np.ones((len(prompts), 1), bool)
+    running = np.ones(len(prompts), bool)
 
     def chunked_prefill() -> tuple[Array, Cache]:
-        capacity = _capacity(max(map(len, sequences)), longest + max_tokens)
+        capacity = _capacity(max(map(len, sequences)), longest_prompt + max_tokens)
         cache = model.init_cache(len(sequences), capacity)
         for tokens in _pieces(sequences):
             latest, cache = step(weights, cache, tokens, tokens >= 0, seed)
@@ -77,10 +87,11 @@ def generate(
 
     latest, cache = chunked_prefill()
     for count in range(1, max_tokens + 1):
-        previous, goes_on = latest, count < max_tokens
-        is_full = cache.max_length is not None and longest + count > cache.max_length
+        previous = latest
+        goes_on = count < max_tokens
+        is_full = cache.max_length is not None and longest_prompt + count > cache.max_length
         if goes_on and not is_full:  # the device works on the next while this one is shown
-            latest, cache = step(weights, cache, latest, real, seed)
+            latest, cache = step(weights, cache, latest, all_real, seed)
         chosen = np.asarray(previous)[:, 0]
         if (chosen[running] < 0).any():
             raise RunError("the logits are NaN: the weights aren't finite, or a token is outside the vocabulary")
@@ -95,29 +106,37 @@ def generate(
             latest, cache = chunked_prefill()
 
 
-def _capacity(tokens: int, at_the_end: int) -> int:
-    """With room to go on, and for a long text no more than a quarter over what it will need."""
+def _capacity(tokens: int, final_tokens: int) -> int:
+    """Returns a cache size with room to go on. For a long text it is at most a quarter over `final_tokens`."""
     capacity = _SMALLEST_CACHE
     while capacity < tokens + _SMALLEST_CACHE // 4:
         capacity *= _GROWTH
-    unit = max(1 << at_the_end.bit_length() >> 3, _SMALLEST_CACHE)
-    return min(capacity, at_the_end + -at_the_end % unit)
+    next_power_of_two = 1 << final_tokens.bit_length()
+    unit = max(next_power_of_two // 8, _SMALLEST_CACHE)
+    return min(capacity, _round_up(final_tokens, unit))
+
+
+def _round_up(count: int, unit: int) -> int:
+    return math.ceil(count / unit) * unit
 
 
 def _pieces(sequences: list[list[int]]) -> list[Int[np.ndarray, "batch piece"]]:
-    """Padded in front with -1, so that every sequence ends in the last piece."""
-    longest = max(map(len, sequences))
-    padded = np.full((len(sequences), longest + -longest % _SHORT_PIECE), -1, np.int32)
-    for number, sequence in enumerate(sequences):
-        padded[number, -len(sequence) :] = sequence
-    in_long = padded.shape[1] // _LONG_PIECE * _LONG_PIECE
-    starts = [*range(0, in_long, _LONG_PIECE), *range(in_long, padded.shape[1], _SHORT_PIECE)]
+    """Cuts the sequences into long pieces and then short ones. Padding of -1 in front makes all end together."""
+    length = _round_up(max(map(len, sequences)), _SHORT_PIECE)
+    padded = np.full((len(sequences), length), -1, np.int32)
+    for row, sequence in enumerate(sequences):
+        padded[row, -len(sequence) :] = sequence
+    in_long_pieces = length // _LONG_PIECE * _LONG_PIECE
+    starts = [*range(0, in_long_pieces, _LONG_PIECE), *range(in_long_pieces, length, _SHORT_PIECE)]
     return np.hsplit(padded, starts[1:])
 
 
 @functools.lru_cache(maxsize=8)
 def _step_for(structure: jax.tree_util.PyTreeDef, sampling: Sampling, vocab_size: int | None) -> Step:
-    """It takes the model's leaves, since flattening a model at every token would take as long as a small one's step."""
+    """Returns the jitted function that extends the cache and chooses the next tokens, or -1 where logits are NaN.
+
+    It takes the model's leaves, since flattening a model at every token would take as long as a small one's step.
+    """
 
     def step(
         weights: list[Array],
@@ -126,9 +145,11 @@ def _step_for(structure: jax.tree_util.PyTreeDef, sampling: Sampling, vocab_size
         mask: Bool[Array, "batch time"],
         seed: UInt32[Array, ""],
     ) -> tuple[Int[Array, "batch 1"], Cache]:
-        logits, cache = jax.tree.unflatten(structure, weights).extend(tokens, cache, mask, last_only=True)
+        model = jax.tree.unflatten(structure, weights)
+        logits, cache = model.extend(tokens, cache, mask, last_only=True)
         # A sequence's draws depend on the seed, its number and its length, and not on the others.
-        keys = jax.vmap(jax.random.fold_in)(jax.random.split(jax.random.key(seed), len(tokens)), cache.lengths)
+        sequence_keys = jax.random.split(jax.random.key(seed), len(tokens))
+        keys = jax.vmap(jax.random.fold_in)(sequence_keys, cache.lengths)
         chosen = jax.vmap(sampling.choose)(logits[:, 0, :vocab_size], keys)
         return jnp.where(jnp.isnan(logits).any(-1), -1, chosen[:, None]).astype(jnp.int32), cache
 

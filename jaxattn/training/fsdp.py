@@ -13,13 +13,22 @@ from jaxattn.model.devices import AXES
 
 
 def from_shards(model: Model, shards: Weights) -> Model:
-    """`model` has the whole shapes. A shard's gradient comes back summed over the devices; a whole weight's doesn't."""
-    whole = model.weights()
-    outside = {name: _gathered(shards[name], whole[name].shape) for name in whole if not name.startswith("blocks.")}
-    built = model.with_weights(shards | outside)
-    shapes = [tuple(weight.shape for weight in jax.tree.leaves(block)) for block in model.blocks]
-    built.blocks = nnx.data(list(map(_Gathering, built.blocks, shapes)))  # type: ignore[arg-type]
-    return built
+    """Returns the model that gathers these shards as it runs. `model` gives the whole weights' shapes.
+
+    A shard's gradient comes back summed over the devices; a whole weight's doesn't.
+    """
+    weights = dict(shards)
+    for name, weight in model.weights().items():
+        if not name.startswith("blocks."):
+            weights[name] = _gathered(shards[name], weight.shape)
+    sharded = model.with_weights(weights)
+
+    blocks = []
+    for sharded_block, block in zip(sharded.blocks, model.blocks, strict=True):
+        shapes = tuple(weight.shape for weight in jax.tree.leaves(block))
+        blocks.append(_Gathering(sharded_block, shapes))
+    sharded.blocks = nnx.data(blocks)  # type: ignore[arg-type]
+    return sharded
 
 
 @jax.tree_util.register_dataclass
