@@ -49,7 +49,7 @@ class RunResult(pydantic.BaseModel):
 
 
 class Attempt(pydantic.BaseModel):
-    """Which run of which arm an entry is about."""
+    """Names the run, and the arm, that an entry is about."""
 
     name: str
     comparison: int

@@ -19,7 +19,7 @@ from jaxattn.data.decoding import UntilStop
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.model import generation
-from jaxattn.model.decoder import Model, Weights, in_dtype
+from jaxattn.model.decoder import Model, Weights
 from jaxattn.runtime import terminal
 from jaxattn.runtime.compilation_cache import kept_on_disk
 
@@ -116,7 +116,7 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
     def load_model(kind: type[LoadedModel], dtype: str | None) -> tuple[LoadedModel, int]:
         model, loaded_step = run.load_model(kind, step)
         if dtype:
-            narrow = {name: in_dtype(name, weight, dtype) for name, weight in model.weights().items()}
+            narrow = model.in_dtype(model.weights().items(), dtype)
             model = cast(LoadedModel, kind.abstract(config.with_dtype(dtype))).with_weights(narrow)
         return model, loaded_step
 

@@ -101,7 +101,12 @@ class RunFolder:
         return RunConfig.parse(self._config_tree())
 
     def spec(self) -> RunSpec:
-        return RunSpec(self.config(), Digests.part_of(self.record()))
+        config = self.config()
+        record = self.record()
+        outdated = migrate.outdated_training(
+            record.format_version, config.model_dump(), lambda: Model.abstract(config).mixers
+        )
+        return RunSpec(config, Digests.part_of(record), outdated)
 
     def result(self) -> dict[str, Any] | None:
         """Returns what the run achieved, once it is finished."""

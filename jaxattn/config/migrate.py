@@ -12,7 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxattn.layers.mixer import MIXERS
+from flax import nnx
+
+from jaxattn.layers.mixer import MIXERS, Mixer
+from jaxattn.layers.roles import ParamRole, describe_parameters, dotted
 from jaxattn.runtime.files import AnyPath, read_json
 
 Tree = dict[str, Any]
@@ -89,10 +92,37 @@ def _code_versions(stored: dict[str, str]) -> dict[str, str]:
     """Returns each mixer's version. A built-in layer that has a digest, not a revision, was at its first revision."""
     versions = dict(stored)
     for kind, version in stored.items():
-        is_built_in = kind in MIXERS and MIXERS[kind].__module__.startswith("jaxattn.")
-        if is_built_in and not version.startswith("revision"):
+        if _is_built_in(kind) and not version.startswith("revision"):
             versions[kind] = "revision 1"
     return versions
+
+
+def outdated_training(format_version: int, stored: Tree, build_mixers: Callable[[], list[Mixer]]) -> tuple[str, ...]:
+    """Lists what this release would train otherwise than the stored run's did, so that it can't go on as it was.
+
+    Up to format 2, Muon took only the kernels of `nnx.Linear`, and all with two axes or more took weight decay unless
+    a mixer's `no_decay` named them. That comes to the same for the built-in layers.
+    """
+    optimizer = stored["train"]["optimizer"]
+    kinds = {mixer["kind"] for mixer in stored["mixers"].values()}
+    if format_version >= 3 or optimizer not in ("adamw", "muon") or all(map(_is_built_in, kinds)):
+        return ()
+    outdated = set()
+    for mixer in build_mixers():
+        kernels = {dotted((*path, "kernel")) for path, part in nnx.iter_modules(mixer) if isinstance(part, nnx.Linear)}
+        exempt = tuple(f"{attribute}." for attribute in mixer.no_decay)
+        for name, parameter in describe_parameters(mixer).items():
+            decayed = len(parameter.shape) > 1 and not f"{name}.".startswith(exempt)
+            decays = ParamRole.NO_DECAY not in parameter.role
+            had_muon = decayed and name in kernels
+            has_muon = decays and ParamRole.MATRIX in parameter.role and ParamRole.ADAMW not in parameter.role
+            if decayed != decays or (optimizer == "muon" and had_muon != has_muon):
+                outdated.add(f"the role of {type(mixer).__name__}.{name}")
+    return tuple(sorted(outdated))
+
+
+def _is_built_in(kind: str) -> bool:
+    return kind in MIXERS and MIXERS[kind].__module__.startswith("jaxattn.")
 
 
 def advice_on_changed_data(format_version: int) -> str:

@@ -27,7 +27,9 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package; a checkout has them beside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 BUDGETS = ("steps", "tokens", "flops", "seconds")
-_MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 1 << 20, 100_000, 32
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+_MOST_DEPTH = 32
 
 
 def preset_names(kind: str) -> list[str]:

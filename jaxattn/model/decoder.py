@@ -245,13 +245,6 @@ def named_weights(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -
     return {dotted(path): variable.get_value() for path, variable in variables}
 
 
-def in_dtype(name: str, weight: ArrayLike, dtype: str | None) -> Array:
-    """On the device. Only the matrices take a narrower type, since the rest are small and need their precision."""
-    is_matrix = name.endswith(("embedding", ".kernel"))
-    is_float = jnp.issubdtype(jnp.result_type(weight), jnp.floating)
-    return jnp.asarray(weight, (dtype if dtype and is_matrix else "float32") if is_float else None)
-
-
 def _blocks_as_copies(config: ModelConfig, rngs: nnx.Rngs) -> list[Block]:
     """Returns the model's blocks. Building one is slow, so a block that is like an earlier one is a copy of it."""
     depends_on_layer = {name: knows_its_layer(config.mixer(name)) for name in set(config.pattern)}

@@ -82,7 +82,8 @@ class Loop(contextlib.AbstractContextManager):
                     break
 
             wait_for_saves()
-            if signal_number := hosts.all_reduce_max(received_signal()):
+            signal_number = hosts.all_reduce_max(received_signal())
+            if signal_number:
                 log.warning(
                     "Stopped, and saved step %d of %d; the same command resumes", line["step"], self._plan.steps
                 )

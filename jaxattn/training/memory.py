@@ -15,6 +15,7 @@ from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.config.train import StepConfig
 from jaxattn.errors import InputError
+from jaxattn.layers.roles import describe_parameters
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.model.decoder import Model
 from jaxattn.model.devices import Devices, split_axis
@@ -82,8 +83,11 @@ class MemoryEstimator:
 
     def _kept_for_a_token(self, block: nnx.Module) -> int:
         """Returns the bytes that a block keeps of a token for the backward pass."""
+        projected = 0
+        for parameter in describe_parameters(block).values():
+            if parameter.axes:
+                projected += parameter.size // math.prod(parameter.shape[axis] for axis in parameter.axes.inputs)
         parts = [part for _, part in nnx.iter_modules(block)]
-        projected = sum(part.out_features for part in parts if isinstance(part, nnx.Linear))
         convolved = sum(part.tail_shape[1] for part in parts if isinstance(part, ShortConvolution))
         return int(self._size.compute_dtype.itemsize * (_KEPT_AN_OUTPUT * projected + convolved))
 

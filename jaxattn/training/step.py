@@ -37,14 +37,15 @@ class State(NamedTuple):
 
 
 class TrainStep:
-    """All that a run compiles."""
+    """Holds all that a run compiles: the step of each phase, the first state, and the scorers."""
 
     def __init__(self, config: RunConfig, devices: Devices, optimizer: Optimizer | None = None) -> None:
         if optimizer is None and config.train.optimizer.startswith(CUSTOM):
             raise InputError("this run has an optimiser of your own; pass the same one to jaxattn.train")
         self._custom_optimizer = optimizer
         self._architecture, self._config = _compiled_in(config)
-        self.devices, self.model = devices, Model.abstract(self._architecture)
+        self.devices = devices
+        self.model = Model.abstract(self._architecture)
         self.batch = devices.padded_batch(self._config.batch, self._config.micro_batches)
         self.scorer = Scorer(self.model, devices, self._config.micro_batch, packed=self._config.packed)
         self.packing_scorer = (
@@ -67,7 +68,7 @@ class TrainStep:
         return self._compiled[phase]
 
     def compile_side_by_side(self, phases: list[Phase]) -> None:
-        """The steps and the scorer. One compilation leaves cores idle, and so does tracing."""
+        """Compiles the steps and the scorer in threads, since one compilation leaves cores idle."""
         # A GPU's compiler times kernels on the card, and several hosts' must go in step.
         if jax.default_backend() != "cpu" or jax.process_count() > 1:
             return
@@ -78,17 +79,17 @@ class TrainStep:
         self._compiled |= {phase: step.result() for phase, step in steps.items()}
 
     def start(self, seed: int) -> State:
-        """With sharded weights, each device draws only its own shards."""
+        """Returns a fresh state. With sharded weights, each device draws only its own shards."""
         if self._config.shard_weights or jax.process_count() > 1:
             return self._start_in_place(np.uint32(seed))
         return jax.device_put(self._start(np.uint32(seed)), self._shardings)  # which has far less to compile
 
     def start_from(self, weights: Weights) -> State:
-        """The weights are copied, since a step reuses its state's memory."""
+        """Returns a state with a copy of these weights, since a step reuses its state's memory."""
         return jax.device_put(State(weights, self._new_moments(weights)), self._shardings, may_alias=False)
 
     def placed(self, state: State) -> State:
-        """An earlier stage may have sharded it otherwise."""
+        """Returns the state as this step shards it. An earlier stage may have sharded it otherwise."""
         return jax.device_put(state, self._shardings)
 
     def _start(self, seed: UInt32[Array | np.uint32, ""]) -> State:
@@ -104,7 +105,7 @@ class TrainStep:
         return optimizer_for(self._config, self.model, learning_rate, list(_floats(self.model.weights())))
 
     def lower(self, phase: Phase) -> jax.stages.Lowered:
-        """Compiled, it maps `(state, batch, learning_rate)` to `(state, metrics)`, and reuses the state's memory."""
+        """Lowers the step, which maps `(state, batch, learning_rate)` to `(state, metrics)` in the state's memory."""
         sequences = jax.ShapeDtypeStruct(
             (self.batch, self._config.length), jnp.int32, sharding=self.devices.by_sequence
         )
@@ -114,29 +115,31 @@ class TrainStep:
         return step.lower(self.shapes, Batch(*[sequences] * 3), learning_rate)  # type: ignore[arg-type]
 
     def gradients(self, phase: Phase, weights: Weights, batch: Batch) -> tuple[Weights, Metrics]:
-        """The gradients and the losses: the mean over scored tokens, and each auxiliary one's over all real tokens."""
-        whole, devices = self.model.parameters(), self.devices
+        """Returns the gradients, the mean loss of the scored tokens, and each auxiliary loss's mean over real ones."""
+        devices = self.devices
+        parameters = self.model.parameters()
         specs = {name: sharding.spec for name, sharding in self._shardings.weights.items()}
 
         def on_device(shards: Weights, batch: Batch) -> tuple[Weights, Metrics]:
-            scored, real = (jnp.maximum(jax.lax.psum(x.sum(), DATA), 1) for x in (batch.scored, batch.segment_ids >= 0))
-            gradients, losses = self._summed_gradients(phase, shards, batch, aux_weight=scored / real)
-            unsummed = {name: gradients[name] for name in whole if shards[name].shape == whole[name].shape}
-            summed, losses = jax.lax.psum((unsummed, losses), AXES)
-            means = {name: loss / (scored if name == "loss" else real) for name, loss in losses.items()}
-            return optax.tree.scale(1 / scored, gradients | summed), means
+            scored_tokens = jnp.maximum(jax.lax.psum(batch.scored.sum(), DATA), 1)
+            real_tokens = jnp.maximum(jax.lax.psum((batch.segment_ids >= 0).sum(), DATA), 1)
+            gradients, losses = self._summed_gradients(phase, shards, batch, aux_weight=scored_tokens / real_tokens)
+            # A sharded weight's gradient has been summed over the devices as it was scattered.
+            unsharded = {name: gradients[name] for name in parameters if shards[name].shape == parameters[name].shape}
+            summed, losses = jax.lax.psum((unsharded, losses), AXES)
+            means = {name: loss / (scored_tokens if name == "loss" else real_tokens) for name, loss in losses.items()}
+            return optax.tree.scale(1 / scored_tokens, gradients | summed), means
 
-        arguments, results = (
-            (specs, devices.by_sequence.spec),
-            ({name: specs[name] for name in whole}, devices.everywhere.spec),
-        )
+        arguments = specs, devices.by_sequence.spec
+        results = {name: specs[name] for name in parameters}, devices.everywhere.spec
         run = jax.shard_map(on_device, mesh=devices.mesh, in_specs=arguments, out_specs=results, check_vma=False)
         return run(weights, batch)
 
     def _summed_gradients(
         self, phase: Phase, weights: Weights, batch: Batch, aux_weight: Array
     ) -> tuple[Weights, Metrics]:
-        config, parameters = self._config, {name: weights[name] for name in self.model.parameters()}
+        config = self._config
+        parameters = {name: weights[name] for name in self.model.parameters()}
 
         @functools.partial(jax.grad, has_aux=True)
         def differentiate(parameters: Weights, batch: Batch) -> tuple[Float[Array, ""], Metrics]:
@@ -150,7 +153,8 @@ class TrainStep:
             gradients, losses = differentiate(parameters, batch)
             return optax.tree.add(total, gradients), losses
 
-        if (count := self.devices.micro_batches(config.batch, config.micro_batches)) == 1:
+        count = self.devices.micro_batches(config.batch, config.micro_batches)
+        if count == 1:
             return differentiate(parameters, batch)
         pieces = jax.tree.map(lambda x: x.reshape(count, -1, x.shape[1]), batch)
         gradients, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(parameters), pieces)
@@ -162,7 +166,8 @@ class TrainStep:
         auxiliary = auxiliary_weights(self.model)
         clipped: Weights = {}
         for key, names in (("gradient_norm", gradients.keys() - auxiliary), ("aux_gradient_norm", auxiliary)):
-            if group := {name: gradients[name] for name in sorted(names)}:
+            if names:
+                group = {name: gradients[name] for name in sorted(names)}
                 metrics[key] = optax.tree.norm(group)
                 clipped |= optax.tree.scale(jnp.minimum(1, self._config.clip_norm / metrics[key]), group)
         floats = _floats(state.weights)
@@ -180,7 +185,7 @@ _in_use: weakref.WeakValueDictionary[object, TrainStep] = weakref.WeakValueDicti
 def shared_train_step(
     config: RunConfig, devices: Devices, verdicts: Verdicts, optimizer: Optimizer | None = None
 ) -> TrainStep:
-    """Runs that differ only in seed, learning rate, budget or data get the same one, and so compile once."""
+    """Returns one `TrainStep` for all runs that differ only in seed, rate, budget or data, so they compile once."""
     settings = (part.model_dump_json() for part in _compiled_in(config))
     classes = (MIXERS[config.mixer(name).kind] for name in config.pattern)  # a notebook may define one anew
     key = *settings, *classes, json.dumps(verdicts, sort_keys=True), devices.mesh, id(optimizer)
@@ -188,10 +193,10 @@ def shared_train_step(
 
 
 def _compiled_in(config: RunConfig) -> tuple[ModelConfig, StepConfig]:
-    """All of a config that a `TrainStep` keeps, and so all that it can depend on."""
+    """Returns all of a config that a `TrainStep` keeps, and so all that it can depend on."""
     return ModelConfig.part_of(config), StepConfig.part_of(config.train)
 
 
 def _floats(weights: Weights) -> Weights:
-    """A checkpoint has the optimiser's moments for each of these, though a buffer's stay zero."""
+    """Returns the weights that a checkpoint has the optimiser's moments for, though a buffer's stay zero."""
     return {name: weight for name, weight in weights.items() if jnp.issubdtype(weight.dtype, jnp.floating)}

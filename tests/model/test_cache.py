@@ -65,6 +65,7 @@ def test_padding_anywhere_changes_nothing(name):
     assert cache.lengths.tolist() == [41, 41]
 
 
+@pytest.mark.slow
 def test_last_only_takes_each_rows_last_real_token():
     model, tokens = tiny_model("full"), random_tokens(3, 5)
     mask = np.array([[0, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0]])
@@ -84,6 +85,7 @@ def test_real_bytes_equal_the_formula(architecture):
         assert real == 3 * cost(model, length, 0).cache_bytes
 
 
+@pytest.mark.slow
 def test_running_past_the_end_raises_or_gives_nan():
     model, tokens, whole = subject("local-global")
     _, cache = model.extend(tokens[:, :5], model.init_cache(2, 7))
@@ -95,6 +97,7 @@ def test_running_past_the_end_raises_or_gives_nan():
     assert np.isnan(jax.jit(Model.extend)(model, tokens[:, 10:15], cache)[0]).all()
 
 
+@pytest.mark.slow
 def test_caches_of_fixed_size_run_on():
     model, tokens = tiny_model("deltanet-window", "mixers.local.sink_tokens=2"), random_tokens(1, 40)
     logits, _ = in_pieces(model, tokens, [5] * 8, model.init_cache(1, 6))
@@ -108,6 +111,7 @@ def test_a_cache_for_another_batch_is_refused():
         model.extend(random_tokens(2, 3), model.init_cache(1, 8))
 
 
+@pytest.mark.slow
 def test_canon_layers_keep_documents_apart_and_decode_from_their_cache():
     model, tokens = tiny_model("full", "model.canon_taps=4"), random_tokens(1, 12)
     logits = np.asarray(model(tokens))

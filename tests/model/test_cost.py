@@ -109,7 +109,7 @@ def command(capsys, *arguments):
         ("mistral-7b", 32_768, 0.50, 4.00),
         pytest.param("gemma3-27b", 32_768, 2.91, 15.50, marks=pytest.mark.slow),
         pytest.param("gemma3-27b", 131_072, 10.41, 62.00, marks=pytest.mark.slow),
-        ("gpt-oss-20b", 131_072, 3.00, 6.00),
+        pytest.param("gpt-oss-20b", 131_072, 3.00, 6.00, marks=pytest.mark.slow),
         pytest.param("qwen3-next-80b", 131_072, 3.07, 3.07, marks=pytest.mark.slow),
     ],
 )
@@ -142,6 +142,7 @@ def test_a_chip_gives_the_largest_batch_and_a_roofline():
     assert jaxattn.cost("full", batch=100, chip="0.001,1")["tokens_per_second_bound"] == 0
 
 
+@pytest.mark.slow
 def test_several_models_stand_side_by_side_and_are_drawn(capsys, tmp_path):
     table = command(capsys, "full", "window", "model.depth=1", "--chip", "h100", "--plot", tmp_path)
     assert table.split()[:5] == ["at", "256", "tokens", "full", "window"] and "a roofline bound" in table

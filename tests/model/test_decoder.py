@@ -21,6 +21,7 @@ CATALOGUE = [
 ]
 
 
+@pytest.mark.slow
 def test_l_layers_of_window_w_reach_l_times_w_minus_1_plus_1_tokens():
     model, length = tiny_model("window", "model.depth=6"), 24
 
@@ -37,7 +38,10 @@ def test_l_layers_of_window_w_reach_l_times_w_minus_1_plus_1_tokens():
         assert row.tolist() == (np.arange(length) >= length - (layers * (4 - 1) + 1)).tolist()
 
 
-@pytest.mark.parametrize(("limited", "dense"), [("window", "full"), ("dsa", "full"), ("deepseek-v3.2", "mla")])
+@pytest.mark.parametrize(
+    ("limited", "dense"),
+    [("window", "full"), ("dsa", "full"), pytest.param("deepseek-v3.2", "mla", marks=pytest.mark.slow)],
+)
 def test_a_span_that_covers_the_text_is_dense_attention(limited, dense):
     model, tokens = tiny_model(limited, "model.window=12", "model.top_k=12"), random_tokens(2, 12)
     control = Model.abstract(tiny_config(dense)).with_weights(model.weights())

@@ -24,6 +24,7 @@ def continuations(model, prompts, count, *arguments, **keywords):
     return [list(row) for row in zip(*generate(model, prompts, count, *arguments, **keywords), strict=True)]
 
 
+@pytest.mark.slow
 def test_a_greedy_batch_follows_each_rows_own_logits_while_its_cache_grows(monkeypatch):
     for name, value in {"_LONG_PIECE": 8, "_SHORT_PIECE": 4, "_SMALLEST_CACHE": 4}.items():
         monkeypatch.setattr(generation, name, value)
@@ -42,6 +43,7 @@ def test_a_greedy_batch_follows_each_rows_own_logits_while_its_cache_grows(monke
         assert row == logits[:, :20].argmax(-1).tolist()
 
 
+@pytest.mark.slow
 def test_other_seeds_similar_lengths_and_a_far_limit_compile_nothing(caplog):
     model, sampling = tiny_model("full"), Sampling(temperature=5, seed=1)
     continuations(model, [[3], [3]], 2, sampling)
@@ -51,7 +53,7 @@ def test_other_seeds_similar_lengths_and_a_far_limit_compile_nothing(caplog):
     assert not [message for message in caplog.messages if "Compiling" in message]
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_step_converts_no_matrix(tied):
     model = tiny_model("full", "model.dtype=bfloat16", f"model.tie_embeddings={tied}")
     served, prompt = model.in_compute_dtype(), random_tokens(1, 3)

@@ -1,15 +1,20 @@
 """A run is the same run only with the same start, the same code and the same optimiser, whatever they are called."""
 
+import json
 import shutil
 
+import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import jaxattn
 from jaxattn.checkpoints.arrays import Checkpoints
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
 from jaxattn.layers import Attention
+from jaxattn.layers.mixer import MIXERS
+from jaxattn.layers.roles import ParamRole
 from jaxattn.model.decoder import Model
 from jaxattn.training.custom_optimizer import name_for, schedule_fingerprint
 from tests.training.tiny import Crash, assert_same_run, crash_after
@@ -87,3 +92,20 @@ def test_a_dry_run_reads_no_array_of_the_run_that_it_continues(train, start, tmp
     for method in ("problem", "restore"):
         monkeypatch.setattr(Checkpoints, method, None)
     assert train(tmp_path / "run", "train.steps=8", f"train.continue_from={start}", dry_run=True)["steps"] == 2
+
+
+@pytest.mark.parametrize(("metadata", "is_outdated"), [({}, True), ({"role": ParamRole.ADAMW}, False)])
+def test_an_old_run_whose_matrix_muon_would_now_take_is_refused(tiny, tmp_path, monkeypatch, metadata, is_outdated):
+    class WithBareMatrix(Attention):
+        def __init__(self, width, **keywords):
+            super().__init__(width, **keywords)
+            self.bare = nnx.Param(jnp.zeros((4, 4)), **metadata)
+
+    monkeypatch.setitem(MIXERS, "bare", WithBareMatrix)
+    overrides = "mixers.global.kind=bare", "train.optimizer=muon"
+    trainer = tiny.trainer(tmp_path, *overrides)
+    trainer.folder.describe(trainer.spec, trainer.corpus.tokenizer, plan=trainer.plan.decisions)
+    record = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record | {"format_version": 2}))
+    changes = [str(change) for change in trainer.folder.changes(trainer.spec)]
+    assert changes == (["the role of WithBareMatrix.bare differs"] if is_outdated else [])

@@ -23,7 +23,7 @@ from jaxattn.checkpoints.hugging_face.weights import Tensors, read_weights, with
 from jaxattn.config.model import ModelConfig
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import Absent, InputError
-from jaxattn.model.decoder import Model, Weights, in_dtype
+from jaxattn.model.decoder import Model
 
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -113,7 +113,7 @@ class Pretrained:
             if model.settings.tie_embeddings and _HEAD in tensors:
                 tensors[_EMBEDDING] = tensors.pop(_HEAD)
             stored_weights = read_weights(links(model, self.description.names), tensors, shapes)
-            weights: Weights = {name: in_dtype(name, weight, dtype) for name, weight in stored_weights}
+            weights = model.in_dtype(stored_weights, dtype)
             missing = shapes.keys() - weights.keys()
             if missing:
                 raise InputError(f"it has no tensor for {min(missing)}")
