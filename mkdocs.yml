@@ -9,6 +9,7 @@ nav:
       - tutorial.md
       - python.md
       - which-one.md
+      - results.md
   - Experiments:
       - comparing.md
       - long-context-study.md
@@ -21,13 +22,15 @@ nav:
       - sparse-attention.md
       - adding-a-mixer.md
   - Hardware:
-      - scaling.md
+      - backends.md
       - tuning.md
-      - kernels.md
+      - scaling.md
   - Reference:
       - ops.md
       - reference.md
+  - For contributors:
       - code-map.md
+      - kernels.md
 not_in_nav: /source/
 exclude_docs: |
   /*.py
