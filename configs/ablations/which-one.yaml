@@ -1,4 +1,4 @@
-# The runs behind docs/which-one.md: the default comparison with more arms, three seeds and a larger budget.
+# The runs behind docs/results.md: the default comparison with more arms, three seeds and a larger budget.
 arms:
   full:
   window:

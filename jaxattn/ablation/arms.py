@@ -8,8 +8,8 @@ import numpy as np
 from jaxattn.ablation import matching
 from jaxattn.ablation.config import AblationConfig, Arm, Comparison, Protocol
 from jaxattn.ablation.study import ArmInfo, Run, Study, arm_label
+from jaxattn.config.key_roles import Role
 from jaxattn.config.mixers import span_of
-from jaxattn.config.roles import Role
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec, in_words
 from jaxattn.data.context import share_beyond, share_with_context

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from jaxattn.ablation import results, study
 from jaxattn.ablation.study import OUTPUTS, STUDY, SUPERSEDED, Run, Study
 from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.key_roles import Role
 from jaxattn.config.migrate import ARM_INFO
-from jaxattn.config.roles import Role
 from jaxattn.config.spec import Change, RunSpec, in_words
 from jaxattn.errors import InputError, RunError
 from jaxattn.runtime.files import atomic_write, read_json, write_json

@@ -13,8 +13,8 @@ from jaxattn.ablation.folder import StudyFolder, outcome_as_asked, outcome_in
 from jaxattn.ablation.ranking import StoredArm, StoredRun, rank_arms
 from jaxattn.ablation.study import STUDY, ArmInfo, Study
 from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.key_roles import Role
 from jaxattn.config.migrate import ARM_INFO
-from jaxattn.config.roles import Role
 from jaxattn.config.spec import Change
 from jaxattn.errors import InputError, RunError, missing_path
 from jaxattn.runtime import terminal

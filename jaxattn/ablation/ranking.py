@@ -23,7 +23,7 @@ from jaxattn.ablation.results import (
 from jaxattn.ablation.statistics import Standing, interval, rank
 from jaxattn.ablation.study import ArmInfo, Run
 from jaxattn.checkpoints.run_folder import RunFolder
-from jaxattn.config.roles import Role
+from jaxattn.config.key_roles import Role
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.model.cost import block_parameters, cost

@@ -10,7 +10,7 @@ import pydantic
 
 from jaxattn.ablation import grid
 from jaxattn.config import presets
-from jaxattn.config.roles import Role
+from jaxattn.config.key_roles import Role
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import Change, Digests, RunSpec
 from jaxattn.errors import InputError

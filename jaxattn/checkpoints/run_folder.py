@@ -16,7 +16,7 @@ from jaxattn.checkpoints.arrays import Checkpoints, Damaged
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
 from jaxattn.config import migrate, presets
 from jaxattn.config.data import DataConfig
-from jaxattn.config.roles import Role, keys_with
+from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import Change, Digests, RunSpec, in_words
 from jaxattn.config.train import TrainConfig

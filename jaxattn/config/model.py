@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import jax.numpy as jnp
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer, model_validator
 
+from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.mixers import MixerSettings, read_mixer, span_of
-from jaxattn.config.roles import Role, keys_with
 from jaxattn.errors import InputError, unknown
 from jaxattn.layers.attention import QKNorm, check_kv_heads
 from jaxattn.layers.recurrent_mixer import DecayInit

@@ -8,9 +8,9 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 
 from jaxattn.config import presets
 from jaxattn.config.data import TASKS, DataConfig, with_paths
+from jaxattn.config.key_roles import Role, declared_role
 from jaxattn.config.model import ModelConfig, ModelSettings
 from jaxattn.config.presets import Config, Overrides
-from jaxattn.config.roles import Role, declared_role
 from jaxattn.config.stages import StageSettings
 from jaxattn.config.train import TrainConfig, memory_left_to_fit
 from jaxattn.errors import InputError

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from jaxattn.config.roles import Role, declared_role
+from jaxattn.config.key_roles import Role, declared_role
 from jaxattn.config.run import RunConfig
 from jaxattn.runtime.schema import Section
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.presets import BUDGETS, Tree
-from jaxattn.config.roles import Role, keys_with
 from jaxattn.runtime.schema import Section
 
 OPTIMIZERS = "adamw", "muon"

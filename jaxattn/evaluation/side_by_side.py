@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxattn.checkpoints.loading import Source, find_source
 from jaxattn.checkpoints.run_folder import RunFolder
-from jaxattn.config.roles import Role
+from jaxattn.config.key_roles import Role
 from jaxattn.errors import InputError
 from jaxattn.evaluation import figures, plots
 from jaxattn.evaluation.api import evaluate

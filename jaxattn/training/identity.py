@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import jax
 
 from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config.key_roles import Role
 from jaxattn.config.revisions import code_version, code_versions
-from jaxattn.config.roles import Role
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import Digests, RunSpec, in_words
 from jaxattn.data.corpus import Corpus

@@ -10,7 +10,7 @@ import jax
 import psutil
 from flax import nnx
 
-from jaxattn.config.roles import Role
+from jaxattn.config.key_roles import Role
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.config.train import StepConfig

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxattn.config.roles import Role, declared_role
+from jaxattn.config.key_roles import Role, declared_role
 from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.config.spec import Digests, RunSpec, in_words
 from jaxattn.config.train import TrainConfig
