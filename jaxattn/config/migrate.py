@@ -10,13 +10,13 @@ A comparison from before `study.json` kept each run's code in `mixers.json`, and
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flax import nnx
-
-from jaxattn.layers.mixer import MIXERS, Mixer
-from jaxattn.layers.roles import ParamRole, describe_parameters, dotted
 from jaxattn.runtime.files import AnyPath, read_json
+
+# `jaxattn --help` imports this module and must not wait for JAX, so the layers are imported where they are used.
+if TYPE_CHECKING:
+    from jaxattn.layers.mixer import Mixer
 
 Tree = dict[str, Any]
 
@@ -97,12 +97,16 @@ def _code_versions(stored: dict[str, str]) -> dict[str, str]:
     return versions
 
 
-def outdated_training(format_version: int, stored: Tree, build_mixers: Callable[[], list[Mixer]]) -> tuple[str, ...]:
+def outdated_training(format_version: int, stored: Tree, build_mixers: Callable[[], list["Mixer"]]) -> tuple[str, ...]:
     """Lists what this release would train otherwise than the stored run's did, so that it can't go on as it was.
 
     Up to format 2, Muon took only the kernels of `nnx.Linear`, and all with two axes or more took weight decay unless
     a mixer's `no_decay` named them. That comes to the same for the built-in layers.
     """
+    from flax import nnx
+
+    from jaxattn.layers.roles import ParamRole, describe_parameters, dotted
+
     optimizer = stored["train"]["optimizer"]
     kinds = {mixer["kind"] for mixer in stored["mixers"].values()}
     if format_version >= 3 or optimizer not in ("adamw", "muon") or all(map(_is_built_in, kinds)):
@@ -122,6 +126,8 @@ def outdated_training(format_version: int, stored: Tree, build_mixers: Callable[
 
 
 def _is_built_in(kind: str) -> bool:
+    from jaxattn.layers.mixer import MIXERS
+
     return kind in MIXERS and MIXERS[kind].__module__.startswith("jaxattn.")
 
 

@@ -12,7 +12,7 @@ from jaxattn.layers.mixer import MIXERS
 from tests.training.tiny import Tiny
 
 PAGE = (Path(__file__).parents[2] / "docs/adding-a-mixer.md").read_text()
-MIXER, CHECK, ABLATION, COMMAND = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
+MIXER, CHECK, ABLATION, COMMAND = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)[:4]
 
 
 @pytest.fixture(autouse=True)

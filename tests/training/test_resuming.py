@@ -150,7 +150,7 @@ def test_another_config_or_other_data_is_refused_with_the_difference(tiny, run, 
     for override, message in [
         ("model.width=32", r"\(model.width was 16, now 32\); choose another --out\. To finish"),
         ("train.steps=9", r"\(train.steps was 6, now 9\).* add train.continue_from="),
-        (f"data.source={write_documents(tmp_path / 'other.jsonl', seed=1)}", "the train tokens differ"),
+        (f"data.source={write_documents(tmp_path / 'other.jsonl', seed=1)}", "the train data differs"),
     ]:
         with pytest.raises(InputError, match=message):
             tiny.trainer(run, override)

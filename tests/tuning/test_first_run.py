@@ -30,7 +30,7 @@ KERNEL = "mosaic_gpu tile=128"
 def hopper(monkeypatch, pretended):
     """An H100's candidates on this CPU. A run stops before its first step, and raises the backends that it took."""
 
-    def stop(trainer, **_):
+    def stop(trainer, *callbacks, **_):
         raise Crash([choice["backend"] for choice in trainer.backends])
 
     monkeypatch.setattr(hardware, "compute_capability", lambda: 9.0)
