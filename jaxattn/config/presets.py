@@ -1,5 +1,6 @@
 """Reads configs: a size's preset, under an architecture's, under the user's file, under overrides."""
 
+import copy
 import functools
 import io
 import os
@@ -115,8 +116,7 @@ def _escaped(tree: Any) -> Any:
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
-        _check_size(text)
-        return YAML(typ="safe", pure=True).load(text)
+        return copy.deepcopy(_parsed(text))
     except ReaderError as error:
         line = (text if isinstance(text, bytes) else text.encode(errors="replace"))[: error.position].count(b"\n") + 1
         raise InputError(f"{source}, line {line}: {error.reason}; save it as UTF-8 text") from None
@@ -128,6 +128,12 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         words = filter(None, [getattr(error, "context", None), getattr(error, "problem", error)])
         problem = " ".join(", ".join(map(str, words)).split())
         raise InputError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+
+
+@functools.lru_cache(maxsize=1024)  # parsing takes 20 ms, and a comparison reads each run's config many times
+def _parsed(text: str | bytes) -> Any:
+    _check_size(text)
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def _check_size(text: str | bytes) -> None:
