@@ -134,7 +134,7 @@ def _make_and_check(task: Task, length: int, draws: Draws) -> tuple[Tokens, Toke
     shape = (draws.batch, length)
     if inputs.shape != shape or targets.shape != shape:
         raise InputError(f"{task.name} made shapes {inputs.shape} and {targets.shape}, not {shape}")
-    vocab_size = dict(task).get("vocab_size", np.inf)
+    vocab_size = getattr(task, "vocab_size", np.inf)  # a key, or a property
     if inputs.min() < 0 or max(inputs.max(), targets.max()) >= vocab_size:
         raise InputError(f"{task.name} made a token outside its vocab_size")
     has_target = (targets >= 0).any(axis=1)

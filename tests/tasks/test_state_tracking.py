@@ -1,10 +1,12 @@
 """Parity and permutations, mixed difficulties, and a user's task."""
 
 import itertools
+from typing import ClassVar
 
 import numpy as np
 import pytest
 
+from jaxattn.errors import InputError
 from jaxattn.tasks import TASKS, Task
 from tests.tasks.test_recall import examples, sequences_of
 
@@ -51,3 +53,33 @@ def test_a_user_can_add_a_task():
             assert list(targets[5:]) == list(inputs[:-5])
     finally:
         del TASKS["echo"]
+
+
+class SizeAsKey(Task):
+    vocab_size: int = 4
+
+
+class SizeAsConstant(Task):
+    vocab_size: ClassVar[int] = 4
+
+
+class SizeAsProperty(Task):
+    @property
+    def vocab_size(self):
+        return 4
+
+
+@pytest.mark.parametrize("base", [SizeAsKey, SizeAsConstant, SizeAsProperty])
+def test_a_token_outside_the_vocabulary_is_refused_however_its_size_is_given(base):
+    class TooWide(base):
+        name = "too-wide"
+
+        def make(self, length, draws):
+            inputs = draws.below(5, length)
+            return inputs, inputs
+
+    try:
+        with pytest.raises(InputError, match="too-wide made a token outside its vocab_size"):
+            list(examples("too-wide", 32, 5))
+    finally:
+        del TASKS["too-wide"]
