@@ -59,6 +59,7 @@ hosts.devices_are_open()
 """
 
 
+@pytest.mark.slow
 def test_loading_and_running_a_model_imports_no_private_module_of_jax():
     run = ROOT / "tests/stored/format-1/run"  # it has a window, sparse attention and a recurrence
     command = [sys.executable, "-c", LOAD_AND_LIST_PRIVATE_IMPORTS, run]

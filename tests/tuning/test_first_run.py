@@ -141,6 +141,7 @@ def test_a_retrofit_checks_its_new_mixers_on_one_sequence(tiny, tmp_path, hopper
     assert [(call["op"], call["batch"]) for call in hopper.calls] == [("delta_rule", 1)]
 
 
+@pytest.mark.slow
 def test_a_run_says_where_it_is_and_keeps_what_it_compiles(tiny, tmp_path):
     environment = {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
     program = "-c", "import jax, jaxattn.cli; jax.config.update('jax_compilation_cache_dir', None); jaxattn.cli.main()"
