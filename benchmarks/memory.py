@@ -24,9 +24,8 @@ def estimated_and_counted(config: RunConfig) -> tuple[int, int]:
     step = TrainStep(config, Devices(h100_devices())).lower("train").compile({"xla_backend_optimization_level": 0})
     counted = step.memory_analysis()
     assert counted
-    return sum(
-        MemoryEstimator(config).estimate(config.train, 1)
-    ), counted.argument_size_in_bytes + counted.temp_size_in_bytes
+    estimate = MemoryEstimator(config).estimate(config.train, 1)
+    return sum(estimate), counted.argument_size_in_bytes + counted.temp_size_in_bytes
 
 
 def main(

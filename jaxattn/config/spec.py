@@ -50,6 +50,10 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         return f"{self.key} differs" if self.is_of_a_digest else f"{self.key} was {self.old}, now {self.new}"
 
+    def side_by_side(self) -> str:
+        """Words the change for two runs of which neither came first."""
+        return str(self) if self.is_of_a_digest else f"{self.key} is {self.old} and {self.new}"
+
 
 @dataclasses.dataclass(frozen=True)
 class RunSpec:

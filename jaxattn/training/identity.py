@@ -69,7 +69,8 @@ def check_hosts_agree(specs: Mapping[str, RunSpec]) -> None:
         for name in first:
             changes = _spec_from(*first[name]).diff(_spec_from(*other[name]), ~Role.NAME)
             if changes:
-                raise InputError(f"hosts 0 and {host} were started differently: {in_words(changes)}")
+                differences = "; ".join(change.side_by_side() for change in changes)
+                raise InputError(f"hosts 0 and {host} were started differently: {differences}")
 
 
 def _spec_from(config: dict, digests: dict) -> RunSpec:

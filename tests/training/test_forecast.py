@@ -6,7 +6,7 @@ import pytest
 
 import jaxattn
 from benchmarks.h100 import h100_devices
-from benchmarks.memory import config_of, estimated_and_counted
+from benchmarks.memory import config_of
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
 from jaxattn.errors import InputError
@@ -100,6 +100,12 @@ def test_a_chip_is_found_by_name_number_or_device():
             read_chip(wrong)
 
 
+def estimated_and_counted(config):
+    built = compile_step_for_h100(TrainStep(config, Devices(h100_devices()))).memory_analysis()
+    estimate = memory.MemoryEstimator(config).estimate(config.train, 1)
+    return sum(estimate), built.argument_size_in_bytes + built.temp_size_in_bytes
+
+
 @pytest.mark.h100
 @pytest.mark.parametrize(("architecture", "shape"), [("full", "32K"), ("deltanet-hybrid", "2K")])
 def test_the_estimate_is_within_a_fifth_of_the_compilers_count(architecture, shape):
@@ -116,10 +122,7 @@ def test_with_recomputation_a_layer_adds_only_its_weights_and_its_input(architec
 
     def sizes(depth):
         config = config_of(architecture, "2K", depth)
-        config = config.replace(train=config.train.replace(batch=16, remat=True))
-        built = compile_step_for_h100(TrainStep(config, Devices(h100_devices()))).memory_analysis()
-        estimate = memory.MemoryEstimator(config).estimate(config.train, 1)
-        return sum(estimate), built.argument_size_in_bytes + built.temp_size_in_bytes
+        return estimated_and_counted(config.with_train(batch=16, remat=True))
 
     estimated, counted = np.subtract(sizes(4), sizes(2))
     assert counted < 1.2 * estimated

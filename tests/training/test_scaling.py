@@ -185,7 +185,7 @@ def test_hosts_with_different_data_are_refused_with_the_difference(two_hosts, tm
     other = f"data.source={write_documents(tmp_path / 'other.jsonl', seed=1)}", "train.seed=3"
     for process in two_hosts(tmp_path / "run", of_the_second=other):
         _, errors = finish(process, 2)
-        assert "train.seed is 0 and 3; the digest of the train data is" in errors
+        assert "train.seed is 0 and 3; the train data differs" in errors
     assert not (tmp_path / "run").exists()
 
 
