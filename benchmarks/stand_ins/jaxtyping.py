@@ -11,4 +11,10 @@ class _Annotation:
 
 
 Array, ArrayLike = jax.Array, jax.typing.ArrayLike
-Bool = Float = Int = PyTree = Shaped = _Annotation
+
+
+def __getattr__(name: str) -> type[_Annotation]:
+    """Gives every other name of jaxtyping's, such as `Float` or `PyTree`."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return _Annotation
