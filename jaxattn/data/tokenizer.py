@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import tokenizers
@@ -16,6 +16,7 @@ from tokenizers import decoders
 from jaxattn.config.data import TASKS, DataConfig
 from jaxattn.data import decoding
 from jaxattn.data.bpe import trained_bpe
+from jaxattn.data.chat import ChatTemplate, Messages
 from jaxattn.data.chunking import Piece
 from jaxattn.errors import InputError, missing_path
 
@@ -31,12 +32,14 @@ class Tokenizer:
         text_ids: How many of them, from 0 on, stand for text.
         start: The token from which a document's first token is predicted.
         stop_tokens: The tokens that end generation.
+        chat_template: A published chat model's template.
     """
 
     def __init__(self, subwords: tokenizers.Tokenizer | None = None) -> None:
         self._subwords = subwords
         self._published_start: list[int] | None = None  # a published model's empty prompt
         self.stop_tokens: Sequence[int] = ()
+        self.chat_template: ChatTemplate | None = None
         self.starts: Starts = "documents"
         self.text_ids = 255  # no UTF-8 text holds the byte 255
         # Each cached token keeps the size of its text, so that bits per byte are exact for any stretch of tokens.
@@ -52,7 +55,9 @@ class Tokenizer:
         self.vocab_size = (self.text_ids // 64 + 1) * 64  # matrix units want a round size
 
     @classmethod
-    def published(cls, subwords: tokenizers.Tokenizer, bos: list[int], eos: list[int]) -> "Tokenizer":
+    def published(
+        cls, subwords: tokenizers.Tokenizer, bos: list[int], eos: list[int], chat_template: ChatTemplate | None = None
+    ) -> "Tokenizer":
         """Wraps a published model's tokenizer. The model has no room for our start token, so one of its own serves."""
         tokenizer = cls(subwords)
         sample = subwords.encode("a")
@@ -66,6 +71,7 @@ class Tokenizer:
             tokenizer.starts = "nothing"
         tokenizer.vocab_size = tokenizer.text_ids
         tokenizer.stop_tokens = eos
+        tokenizer.chat_template = chat_template
         tokenizer._published_start = bos
         return tokenizer
 
@@ -95,6 +101,18 @@ class Tokenizer:
             ids = list(self._published_start)
         text_has_its_own_start = self.starts != "nothing" and ids[:2] == [self.start, self.start]
         return ids[1:] if text_has_its_own_start else ids
+
+    def render_chat(self, messages: Messages, *, generation_prompt: bool = False, **variables: Any) -> str:
+        """Returns a conversation's text, as transformers' `apply_chat_template` gives it.
+
+        Args:
+            messages: Each has a `role` and its `content`.
+            generation_prompt: End with the opening of the assistant's reply.
+            variables: The template's own, such as `tools` or `enable_thinking`.
+        """
+        if self.chat_template is None:
+            raise InputError("the model has no chat template, so it can't read messages; give it plain text")
+        return self.chat_template.render(messages, generation_prompt=generation_prompt, **variables)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the tokens' text. Ids that stand for no text are left out."""
