@@ -47,6 +47,7 @@ class Stream(NamedTuple):
     lost: float = 0  # the share of the text that its tokens don't give back
     unscored: Int[np.ndarray, " edges"] = np.zeros(0, np.int64)  # where each such passage begins and ends, in order
     name: str = ""  # of its source
+    ends_inside_a_document: bool = False
     mix: tuple[tuple[float, "Stream"], ...] = ()  # streams with their shares, which take the place of `tokens`
 
     @classmethod
@@ -110,7 +111,15 @@ class Stream(NamedTuple):
         documents = self.documents(begin, end)
         starts = np.maximum(self.starts[documents] - begin, 0)
         hashes = None if self.hashes is None else self.hashes[documents]
-        return Stream(self.tokens[begin:end], starts, f"{self.digest}[{begin}:{end}]", hashes=hashes, lost=self.lost)
+        next_start = self.starts[documents.stop] if documents.stop < len(self.starts) else len(self.tokens)
+        return Stream(
+            self.tokens[begin:end],
+            starts,
+            f"{self.digest}[{begin}:{end}]",
+            hashes=hashes,
+            lost=self.lost,
+            ends_inside_a_document=bool(end < next_start),
+        )
 
     def only(self, is_kept: Bool[np.ndarray, " documents"], cache_dir: str | None) -> "Stream":
         """Returns a copy, in the cache, that has only the chosen documents."""
