@@ -44,6 +44,7 @@ class DataConfig(Section):
     held_out: float = Field(0.02, gt=0, le=0.1)  # the share cut from `source` for each split that isn't given
     earlier: list["DataConfig"] = Field([])  # what the model was trained on before, none of which is scored
     keep_held_out: bool = False  # whether the held-out text stays that of the last entry of `earlier`
+    ignore_earlier: bool = False  # the user's word that a model which this run goes on from saw no held-out text
     overlap_bytes: int | None = Field(200, ge=16)  # a held-out passage this long isn't scored if it was trained on
     tokenizer: str = Field("bytes", min_length=1)
     format: Format | None = None  # by default, each file's extension says
@@ -170,8 +171,9 @@ class DataConfig(Section):
     def held_out_sources(self) -> dict[str, tuple[str, Self]]:
         """Returns each validation and test source that is set, with the config that reads it, by its dotted key."""
         configs = {"data": self}
-        for name in self.mix or {}:
-            configs[f"data.mix.{name}"] = self.alone(name)
+        for name, entry in (self.mix or {}).items():
+            if entry.validation or entry.test:
+                configs[f"data.mix.{name}"] = self.alone(name)
 
         held_out = {}
         for prefix, config in configs.items():
