@@ -1,9 +1,9 @@
 """`export`: writes a model as a Hugging Face checkpoint."""
 
 import contextlib
+import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,15 @@ from jaxattn.checkpoints.hugging_face.families import text_config
 from jaxattn.checkpoints.hugging_face.find_family import find_config
 from jaxattn.checkpoints.hugging_face.names import Names, links
 from jaxattn.checkpoints.hugging_face.weights import written_tensors
-from jaxattn.checkpoints.loading import LoadedModel, find_source
+from jaxattn.checkpoints.loading import LoadedModel, find_finished
 from jaxattn.data.decoding import BYTE_OF
 from jaxattn.data.tokenizer import Tokenizer
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, RunError
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json, write_json
+from jaxattn.runtime.new_folder import filling
+
+log = logging.getLogger(__name__)
 
 _START_TOKEN = "<|startofdocument|>"
 _SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -43,21 +46,24 @@ def export(
         model: What `load` returns, or what it takes.
         out: A new or empty folder.
         dtype: `"float32"`, or `"bfloat16"`, which rounds the weights.
-        step: An earlier checkpoint of a run folder.
+        step: A checkpoint of a run folder. A run that hasn't finished needs one.
 
     Returns:
         What `config.json` holds.
 
     Raises:
         InputError: The model has a part that no family has. The message names it.
+        RunError: The files can't be written. None is left.
     """
-    folder = Path(out).expanduser().absolute()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{out} is not empty; choose another --out")
+    if "://" in os.fspath(out):
+        raise InputError("an export needs a local folder for --out")
+    if isinstance(model, LoadedModel) and step is not None:
+        raise InputError("a loaded model has its step already; give step to load")
     if dtype not in ("float32", "bfloat16"):
         raise InputError(f"dtype can't be {dtype!r}; the choices: float32, bfloat16")
 
-    source = model.source if isinstance(model, LoadedModel) else find_source(model, step)
+    source = model.source if isinstance(model, LoadedModel) else find_finished(model, step)
+    source.check_is_finished()
     # A model that is, or began as, a published one has that one's config and tokenizer files.
     text_files = {file.name: file for file in source.text_files()}
     origin = None
@@ -66,9 +72,9 @@ def export(
     config_json, description = find_config(source.config, origin)
     config_json = _with_metadata(config_json, origin or {}, dtype, source.max_length)
 
-    # The weights are read only now, when it is known that a family can hold them.
-    loaded = model if isinstance(model, LoadedModel) else source.load()
-    with _atomic_folder(folder) as partial:
+    with _all_or_nothing(Path(out).expanduser()) as partial:
+        # The weights are read only now, when it is known that a family and the folder can hold them.
+        loaded = model if isinstance(model, LoadedModel) else source.load()
         _write_weights(loaded, description.names, dtype, partial)
         for name, file in text_files.items():
             shutil.copyfile(file, partial / name)
@@ -76,6 +82,8 @@ def export(
             config_json["bos_token_id"] = loaded.tokenizer.start
             _write_tokenizer(loaded.tokenizer, partial)
         write_json(partial / "config.json", config_json)
+        # safetensors makes its file private, whatever the umask says.
+        shutil.copymode(partial / "config.json", partial / "model.safetensors")
     return config_json
 
 
@@ -97,14 +105,16 @@ def _with_metadata(config_json: Tree, origin: Tree, dtype: str, max_length: int 
 
 
 @contextlib.contextmanager
-def _atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which takes the place of `folder` once all is written to it."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
-        partial = Path(scratch, "model")
-        partial.mkdir()
-        yield partial
-        partial.replace(folder)
+def _all_or_nothing(folder: Path) -> Iterator[Path]:
+    """Yields a place to write the folder's files, and says in one line if they don't get there."""
+    try:
+        with filling(folder, last="config.json") as partial:
+            yield partial
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(f"the export to {folder} failed, and left nothing there: {error}") from error
+    except (KeyboardInterrupt, SystemExit):
+        log.warning("Stopped, and left nothing in %s", folder)
+        raise
 
 
 def _write_weights(model: LoadedModel, names: Names, dtype: str, folder: Path) -> None:
@@ -121,7 +131,7 @@ def _write_tokenizer(ours: Tokenizer, folder: Path) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(
         f"{_START_TOKEN} $A", special_tokens=[(_START_TOKEN, ours.start)]
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")
     tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _START_TOKEN}
     write_json(folder / "tokenizer_config.json", tokenizer_config)
 

@@ -1,6 +1,7 @@
 """Loads a model by what a user calls it: a run folder, a Hugging Face folder, or a name on the Hub."""
 
 import contextlib
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, cast, overload
 
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.checkpoints.run_folder import RunFolder, run_of_checkpoint
 from jaxattn.config import presets
 from jaxattn.config.data import DataConfig
 from jaxattn.config.run import RunConfig
@@ -22,6 +23,8 @@ from jaxattn.model import generation
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.runtime import terminal
 from jaxattn.runtime.compilation_cache import kept_on_disk
+
+log = logging.getLogger(__name__)
 
 # A published model comes with no recipe. This one ends at a small learning rate, with one sequence at a time.
 _RECIPE = {
@@ -58,6 +61,20 @@ class Source(NamedTuple):
     training_length: int | None = None
     data_places: Sequence[DataConfig] = ()
     step: int | None = None  # of the checkpoint, once that has been read
+    final_step: int | None = None  # at which its run ends, unless the user has named a step
+
+    @property
+    def is_half_trained(self) -> bool:
+        """Says whether the checkpoint is from before its run's end, and the user hasn't asked for that."""
+        return self.step is not None and self.final_step is not None and self.step < self.final_step
+
+    def check_is_finished(self) -> None:
+        """Refuses to make another model of half-trained weights."""
+        if self.is_half_trained:
+            advice = "train it to the end"
+            if self.step:
+                advice += f", or to take it as it is, name the step: {self.name}/checkpoints/{self.step}"
+            raise InputError(f"{self.name} has done only {self.step} of its {self.final_step} steps; {advice}")
 
     def own_corpus(self, changes: Mapping[str, Any]) -> tuple[DataConfig, Corpus]:
         """Returns the data that it was trained and tested on, read with those keys changed."""
@@ -82,6 +99,8 @@ class Source(NamedTuple):
         with contextlib.suppress(InputError):  # now, while the files are there; a model without one is still of use
             self.tokenizer()
         _SOURCES[model] = self._replace(step=step, config=self.config.with_dtype(dtype))
+        if model.source.is_half_trained:
+            log.warning("%s is not finished: this is step %d of %d", self.name, step, self.final_step)
         return model
 
 
@@ -92,6 +111,12 @@ _SOURCES = weakref.WeakKeyDictionary[Model, Source]()
 def find_source(name: str | os.PathLike[str], step: int | None = None, revision: str | None = None) -> Source:
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"a model must be a run folder or a Hugging Face name, not a {type(name).__name__}")
+    run = run_of_checkpoint(name)
+    if run:
+        named_step = int(Path(name).name)
+        if step not in (None, named_step):
+            raise InputError(f"{name} is step {named_step}, so it has no step {step}")
+        return find_source(run.path, named_step, revision)._replace(name=str(run.checkpoint_path(named_step)))
     published = None if (Path(name).expanduser() / "run.json").exists() else Pretrained.find(name, revision)
     if revision is not None and not (published and published.revision):
         raise InputError(f"{name} is not a name on the Hugging Face Hub, so it has no revisions")
@@ -108,6 +133,16 @@ def find_source(name: str | os.PathLike[str], step: int | None = None, revision:
         text_files=published.text_files,
         max_length=published.description.max_length,
     )
+
+
+def find_finished(name: str | os.PathLike[str], step: int | None = None) -> Source:
+    """Returns a model to export, fine-tune or retrofit. A run must have done all its steps, unless one is named."""
+    source = find_source(name, step)
+    if source.final_step is None:
+        return source
+    source._replace(step=RunFolder(name).latest_step()).check_is_finished()
+    # With the step named, no earlier checkpoint stands in for a damaged one.
+    return find_source(name, source.final_step)
 
 
 def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
@@ -133,6 +168,7 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         spec=run.spec(),
         training_length=config.train.length,
         data_places=run.data_places(),
+        final_step=run.record().plan["steps"] if step is None else None,
     )
 
 

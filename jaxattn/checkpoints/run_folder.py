@@ -24,7 +24,7 @@ from jaxattn.data.sources import absolute, relative
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError, missing_path
 from jaxattn.model.decoder import Model
-from jaxattn.runtime.files import any_path, atomic_write, on_disk, read_json, write_json
+from jaxattn.runtime.files import AnyPath, any_path, atomic_write, on_disk, read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +115,9 @@ class RunFolder:
 
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / "checkpoints")
+
+    def checkpoint_path(self, step: int) -> AnyPath:
+        return self.path / "checkpoints" / str(step)
 
     def latest_step(self) -> int:
         """Returns the last step of a finished run, or else that of its latest checkpoint."""
@@ -296,3 +299,11 @@ class RunFolder:
         record = {"format_version": FORMAT_VERSION} | spec.digests.model_dump() | paths | facts
         write_json(self.path / "run.json", record)
         (self.path / ".started").unlink()
+
+
+def run_of_checkpoint(name: str | os.PathLike[str]) -> RunFolder | None:
+    """Returns the run if the name is that of one of its steps, `RUN/checkpoints/STEP`."""
+    if not Path(name).name.isdecimal() or Path(name).parent.name != "checkpoints":
+        return None
+    run = RunFolder(any_path(name).parent.parent)
+    return run if run.exists else None

@@ -14,7 +14,7 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxattn.checkpoints.arrays import CheckpointWriter, checksums
-from jaxattn.checkpoints.loading import Source, find_source
+from jaxattn.checkpoints.loading import Source, find_finished
 from jaxattn.checkpoints.run_folder import ORIGIN, RunFolder
 from jaxattn.config import kinds
 from jaxattn.config.presets import Overrides
@@ -73,7 +73,7 @@ def retrofit(
     """
     if "://" in os.fspath(out):
         raise InputError("a retrofit needs a local folder for --out")
-    source = find_source(model)
+    source = find_finished(model)
     config = read_retrofit(source, data, overrides, to, RunFolder(out).kept_settings())
     job = Retrofit(source, config, Path(out).expanduser())
     if tune:

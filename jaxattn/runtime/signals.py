@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM wait until a checkpoint is saved."""
+"""Lets Ctrl-C and SIGTERM wait until a checkpoint is saved, or until half-written files are removed."""
 
 import contextlib
 import signal
@@ -17,12 +17,29 @@ def defer_signals() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received = number
 
+    with _handled_by(note, signal.SIGINT, signal.SIGTERM):
+        yield lambda: received
+
+
+def raise_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """Makes SIGTERM and a closed terminal raise, as Ctrl-C does, so that the code within can clean up."""
+
+    def raise_it(number: int, frame: object) -> None:
+        raise stop(number)
+
+    # One that is ignored, as under nohup, stays so.
+    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    return _handled_by(raise_it, *fatal)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # no other gets signals
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous_handler = signal.signal(number, note) or signal.SIG_DFL
+            for number in numbers:
+                previous_handler = signal.signal(number, handler) or signal.SIG_DFL
                 stack.callback(signal.signal, number, previous_handler)
-        yield lambda: received
+        yield
 
 
 def stop(number: int) -> BaseException:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jaxattn.checkpoints.arrays import Damaged
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.loading import DataUnusable, Source, find_source
-from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder
+from jaxattn.checkpoints.loading import DataUnusable, Source, find_finished, find_source
+from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder, run_of_checkpoint
 from jaxattn.config import migrate, presets
 from jaxattn.config.data import OF_ANY_FILE
 from jaxattn.config.model import ROPE_KEYS
@@ -76,7 +76,7 @@ def with_corpus(config: RunConfig, folder: RunFolder) -> tuple[RunConfig, Corpus
     if config.train.continue_from:
         return _continuing(config, RunFolder.open(config.train.continue_from))
     if config.train.start_from:
-        owner = folder if is_resumed else find_source(config.train.start_from)
+        owner = folder if is_resumed else find_finished(config.train.start_from)
         return config, load_corpus(config.all_data, owner.tokenizer())
     return config, load_corpus(config.all_data)
 
@@ -102,7 +102,7 @@ def names_a_model(config: presets.Config) -> bool:
     """Says whether `train` was given a model to fine-tune, and not an architecture or a YAML file."""
     if not isinstance(config, str | os.PathLike) or config in presets.preset_names("architecture"):
         return False
-    if Path(config, "run.json").expanduser().exists():
+    if Path(config, "run.json").expanduser().exists() or run_of_checkpoint(config):
         return True
     return Pretrained.find(config) is not None and not Path(config).is_file()
 

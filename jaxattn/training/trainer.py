@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxattn.checkpoints.arrays import CheckpointWriter, Damaged
-from jaxattn.checkpoints.loading import find_source
+from jaxattn.checkpoints.loading import find_finished, find_source
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
@@ -229,7 +229,7 @@ class Trainer:
             log.info("Resuming %s after step %d of %d", folder.path, step, self.plan.steps)
             return State(**state), metrics_until(folder.path, step)
         if train.start_from:
-            return train_step.start_from(find_source(train.start_from).load().weights()), []
+            return train_step.start_from(find_finished(train.start_from).load().weights()), []
         if initial:
             return train_step.start_from(initial()), []
         return train_step.start(train.seed), []
