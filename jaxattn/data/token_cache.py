@@ -149,6 +149,8 @@ def tokenised(key: str, parts: list[Part], tokenizer: Tokenizer, config: DataCon
     size = sum(part.size for part in parts)
     digest = digest_of(tokenizer.json, *(part.digest for part in parts))
     folder_name = digest
+    if tokenizer.json:  # a document's tokens also depend on whether its own start token is dropped
+        folder_name = digest_of(digest, f"start {tokenizer.implied_start}")
     token_files = None
     if any(part.token_file for part in parts):
         token_files = TokenFiles(tokenizer, config.separator)
@@ -206,6 +208,7 @@ def _write_stream(chunks: TokenChunks, folder: Path) -> int:
 class _EncodedBatch(NamedTuple):
     chunks: TokenChunks
     used_context: bool  # whether any piece was encoded together with the text before it
+    has_special_tokens: bool
     lost_characters: int
 
 
@@ -214,11 +217,15 @@ def _encode(parts: list[Part], tokenizer: Tokenizer, progress: Progress, notes: 
 
     The tokenizer spreads a batch over all cores, while this thread reads the next batch and writes the last.
     """
+    variants = set()
 
     def collect(future: Future[_EncodedBatch]) -> TokenChunks:
         batch = future.result()
         if batch.used_context:
-            notes.variant = "joined"
+            variants.add("joined")
+        if batch.has_special_tokens:
+            variants.add(f"special tokens, start {tokenizer.implied_start}")
+        notes.variant = "; ".join(sorted(variants))
         notes.lost += batch.lost_characters
         return batch.chunks
 
@@ -234,9 +241,16 @@ def _encode(parts: list[Part], tokenizer: Tokenizer, progress: Progress, notes: 
 
 def _encode_batch(batch: list[Piece], tokenizer: Tokenizer) -> _EncodedBatch:
     chunks, used_context = tokenizer.records_of_pieces(batch)
-    lost_characters = tokenizer.lost_characters([piece.text for piece in batch], chunks)
+    texts = [piece.text for piece in batch]
+    lost_characters = tokenizer.lost_characters(texts, chunks)
+    has_special_tokens = tokenizer.spells_special_tokens(texts, chunks)
+    if has_special_tokens:
+        for index, piece in enumerate(batch):
+            # Many chat templates begin with the start token, which would then come twice.
+            if not piece.before and chunks[index]["id"][:1].tolist() == [tokenizer.implied_start]:
+                chunks[index] = chunks[index][1:]
     documents = [piece.document for piece in batch]
-    return _EncodedBatch(zip(documents, chunks, strict=True), used_context, lost_characters)
+    return _EncodedBatch(zip(documents, chunks, strict=True), used_context, has_special_tokens, lost_characters)
 
 
 def _batches(parts: list[Part], progress: Progress) -> Iterator[list[Piece]]:

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ class Tokenizer:
         text_ids: How many of them, from 0 on, stand for text.
         start: The token from which a document's first token is predicted.
         stop_tokens: The tokens that end generation.
+        end_tokens: The same tokens, with the one that follows each document in training first.
         chat_template: A published chat model's template.
     """
 
@@ -39,6 +40,7 @@ class Tokenizer:
         self._subwords = subwords
         self._published_start: list[int] | None = None  # a published model's empty prompt
         self.stop_tokens: Sequence[int] = ()
+        self.end_tokens: tuple[int, ...] = ()
         self.chat_template: ChatTemplate | None = None
         self.starts: Starts = "documents"
         self.text_ids = 255  # no UTF-8 text holds the byte 255
@@ -56,22 +58,39 @@ class Tokenizer:
 
     @classmethod
     def published(
-        cls, subwords: tokenizers.Tokenizer, bos: list[int], eos: list[int], chat_template: ChatTemplate | None = None
+        cls,
+        subwords: tokenizers.Tokenizer,
+        bos: list[int],
+        eos: list[int],
+        named_tokens: Mapping[str, str] = {},
+        chat_template: str | None = None,
     ) -> "Tokenizer":
-        """Wraps a published model's tokenizer. The model has no room for our start token, so one of its own serves."""
+        """Wraps a published model's tokenizer. The model has no room for our start token, so one of its own serves.
+
+        Args:
+            bos: The start token that the model's config gives, if any.
+            eos: The end tokens that the model's config gives.
+            named_tokens: The spellings of `eos_token` and the like, as the tokenizer's own config gives them.
+            chat_template: Its source, in Jinja.
+        """
         tokenizer = cls(subwords)
+        named_ids = {name: subwords.token_to_id(spelling) for name, spelling in named_tokens.items()}
+        own_bos = [named_ids["bos_token"]] if "bos_token" in named_ids else []
+        own_eos = [named_ids["eos_token"]] if "eos_token" in named_ids else []
         sample = subwords.encode("a")
         starts_every_text = sample.special_tokens_mask[:1] == [1] and sample.sequence_ids[0] is None
         if starts_every_text:
             tokenizer.start = sample.ids[0]
             tokenizer.starts = "documents and sequences"
         else:
-            special_tokens = [*bos, *eos]
+            special_tokens = [*own_bos, *own_eos, *bos, *eos]
             tokenizer.start = special_tokens[0] if special_tokens else 0
             tokenizer.starts = "nothing"
         tokenizer.vocab_size = tokenizer.text_ids
-        tokenizer.stop_tokens = eos
-        tokenizer.chat_template = chat_template
+        tokenizer.stop_tokens = list(dict.fromkeys([*eos, *own_eos]))
+        tokenizer.end_tokens = tuple(dict.fromkeys([*own_eos, *eos]))
+        if chat_template is not None:
+            tokenizer.chat_template = ChatTemplate(chat_template, named_tokens)
         tokenizer._published_start = bos
         return tokenizer
 
@@ -90,11 +109,11 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text isn't UTF-8 at character {error.start + 1}") from None
-        if self._published_start is None:
+        if self._published_start is None or not self._subwords:
             ids = self.encode_plain(text)
             return [self.start, *ids] if start else ids
 
-        ids = self._prompt_encoder.encode(text, add_special_tokens=start).ids
+        ids = self._subwords.encode(text, add_special_tokens=start).ids
         if not start:
             return ids
         if not ids:
@@ -131,7 +150,7 @@ class Tokenizer:
         return decoding.decoder(self._token_bytes, [token for token in prompt if token < self.text_ids])
 
     def encode_plain(self, text: str) -> list[int]:
-        """Returns the tokens that the text has in a corpus: no token is added, and none is special."""
+        """Returns the tokens that the text has in a corpus: no token is added."""
         (tokens,) = self.records([text])
         return tokens["id"].tolist()
 
@@ -160,6 +179,19 @@ class Tokenizer:
                 chunks[index] = chunks[index][context_tokens:]
         return chunks, any(contexts)
 
+    @property
+    def implied_start(self) -> int | None:
+        """Returns the start token, if text can spell it and every document is given it anyway."""
+        return self.start if self.starts == "documents and sequences" else None
+
+    def spells_special_tokens(self, texts: list[str], chunks: list[np.ndarray]) -> bool:
+        """Says whether any of the texts, which have those `records`, spells a special token."""
+        special_ids = list(self.special_tokens)
+        if special_ids and chunks and np.isin(np.concatenate(chunks)["id"], special_ids).any():
+            return True
+        spelling = self._unknown_spelling
+        return bool(spelling) and any(spelling in text for text in texts)
+
     def _needs_context(self, piece: Piece) -> bool:
         """Says whether the piece starts with other tokens alone than it does after the characters before it."""
         if not piece.before:
@@ -181,7 +213,7 @@ class Tokenizer:
         decoded_texts = self._round_trip_decoder.decode_batch(ids, skip_special_tokens=False)
         lost = 0
         for text, decoded in zip(texts, decoded_texts, strict=True):
-            text = text.removeprefix(" ")
+            text = text.replace(self._unknown_spelling, "").removeprefix(" ")  # where it stands, it is no loss
             decoded = decoded.removeprefix(" ")
             if text != decoded:
                 lost += (_character_counts(text) - _character_counts(decoded)).total()
@@ -196,6 +228,12 @@ class Tokenizer:
         if model.get("unk_token"):
             return self._subwords.token_to_id(model["unk_token"])
         return model.get("unk_id")
+
+    @functools.cached_property
+    def _unknown_spelling(self) -> str:
+        """Returns the text that is read as the unknown token itself. It is empty if there is none."""
+        added_tokens = self._subwords.get_added_tokens_decoder() if self._subwords else {}
+        return added_tokens[self.unknown].content if self.unknown in added_tokens else ""
 
     def token_sizes(self) -> np.ndarray:
         """Returns each id's size in bytes. Token files need that, since they come without their text."""
@@ -222,7 +260,7 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
-        """Returns the spelling of each token that no text gives, by its id."""
+        """Returns the spelling of each token that marks a text's parts, such as its end, by its id."""
         if not self._subwords:
             return {}
         added_tokens = self._subwords.get_added_tokens_decoder()
@@ -240,11 +278,6 @@ class Tokenizer:
     @functools.cached_property
     def _token_bytes(self) -> decoding.TokenBytes | None:
         return decoding.TokenBytes(self._subwords) if self._subwords else None
-
-    @functools.cached_property
-    def _prompt_encoder(self) -> tokenizers.Tokenizer:
-        """Returns a copy of the tokenizer for prompts. There, unlike in a corpus, "<s>" is the special token."""
-        return tokenizers.Tokenizer.from_str(self.json)
 
     @functools.cached_property
     def _round_trip_decoder(self) -> tokenizers.Tokenizer:
@@ -312,10 +345,9 @@ def records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dty
 
 
 def _configure_for_a_corpus(subwords: tokenizers.Tokenizer) -> None:
-    # Settings meant for single inputs would cut or pad a corpus, and "<s>" in a document is only text.
+    # Settings meant for single inputs would cut or pad a corpus.
     subwords.no_truncation()
     subwords.no_padding()
-    subwords.encode_special_tokens = True
     if getattr(subwords.model, "dropout", None):  # it would give other tokens each time
         subwords.model.dropout = None
 

@@ -82,11 +82,11 @@ def test_a_token_has_the_size_of_its_own_text(files):
     assert list(run["bytes"]) == [len(library(files[byte_level]).decode([id])) for id in run["id"]]
 
 
-def test_a_special_token_in_a_document_is_only_text(files):
+def test_a_special_token_in_a_document_is_one_token(files):
     tokenizer = load_tokenizer(str(files[byte_level]))
     text, empty = tokenizer.records([f"a{END}b", ""])
-    assert 0 not in text["id"] and not len(empty)
-    assert library(files[byte_level]).decode(text["id"]) == f"a{END}b"
+    assert list(text["id"]) == ids_of(library(files[byte_level]), f"a{END}b")
+    assert (text["id"][1], len(text), len(empty)) == (0, 3, 0)
     assert (tokenizer.start, tokenizer.vocab_size) == (300, 320)
 
 

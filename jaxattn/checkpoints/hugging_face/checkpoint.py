@@ -21,7 +21,6 @@ from jaxattn.checkpoints.hugging_face.families import Description, describe, tex
 from jaxattn.checkpoints.hugging_face.names import links, plain_name
 from jaxattn.checkpoints.hugging_face.weights import Tensors, read_weights, with_joined_convolutions
 from jaxattn.config.model import ModelConfig
-from jaxattn.data.chat import ChatTemplate
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import Absent, InputError
 from jaxattn.model.decoder import Model
@@ -155,16 +154,16 @@ class Pretrained:
         with self._errors_named():
             path = self._file("tokenizer.json")
             settings = self._generation_settings()
-            chat_template = self._chat_template()
+            named_tokens, chat_template = self._chat_template()
         try:
             subwords = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} can't be read: {error}") from None
         start_ids = _as_list(settings.get("bos_token_id"))
         stop_ids = _as_list(settings.get("eos_token_id"))
-        return Tokenizer.published(subwords, start_ids, stop_ids, chat_template)
+        return Tokenizer.published(subwords, start_ids, stop_ids, named_tokens, chat_template)
 
-    def _chat_template(self) -> ChatTemplate | None:
+    def _chat_template(self) -> tuple[dict[str, str], str | None]:
         settings = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             path = self._optional_file(name)
@@ -173,13 +172,11 @@ class Pretrained:
         source = path.read_text("utf-8") if path else settings.get("chat_template")
         if isinstance(source, list):
             source = {template["name"]: template["template"] for template in source}.get("default")
-        if source is None:
-            return None
         special_tokens = {}
         for key, token in settings.items():
             if key.endswith("_token") and isinstance(token, str | dict):
                 special_tokens[key] = token if isinstance(token, str) else token["content"]
-        return ChatTemplate(source, special_tokens)
+        return special_tokens, source
 
     def _generation_settings(self) -> dict[str, Any]:
         """Returns the keys of `config.json`, with those that `generation_config.json` sets laid over them."""
