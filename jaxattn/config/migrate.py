@@ -48,6 +48,8 @@ def held_out_sources(stored: tuple[str | None, str | None], asked: tuple[str | N
 
 def run_record(stored: Tree, folder: AnyPath, read_config: Callable[[], Tree]) -> Tree:
     """Returns a run's `run.json`. Its `format_version` stays what it was."""
+    if stored.get("plan", {}).get("steps"):
+        stored = {"end_tokens": ""} | stored  # no run trained on any before they were recorded
     if stored["format_version"] >= 3:
         return stored
     record: Tree = {"scoring": "", "probes": {}} | stored

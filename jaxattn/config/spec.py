@@ -24,6 +24,7 @@ class Digests(Section):
 
     data: Annotated[dict[str, str | None] | None, Role.DATA] = Field(default=None, description="the {} data")
     starts: Annotated[str | None, Role.DATA] = Field(default=None, description="the token that starts a sequence")
+    end_tokens: Annotated[str | None, Role.DATA] = Field(default=None, description="the token that ends a document")
     code: Annotated[dict[str, str] | None, Role.CODE] = Field(default=None, description="the source of {}")
     # By "continued" or "fine-tuned". It is empty for a run from scratch.
     start: Annotated[dict[str, str | None] | None, Role.LEARNING] = Field(default=None, description="the {} model")

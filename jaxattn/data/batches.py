@@ -1,6 +1,7 @@
 """Packs a stream into sequences. Every token is a target exactly once, predicted from its own document alone.
 
-A sequence's *number* says which stretch of the stream it holds, and a token's *place* is its index in the stream.
+A sequence's *number* says which stretch of the stream it holds, and a token's *place* is its index in the stream. Where
+documents get an end token, those have places too.
 """
 
 import dataclasses
@@ -33,6 +34,7 @@ class Sequences:
     packed: bool = True  # otherwise a sequence counts as one document, whatever it holds
     starts: Starts = "documents"
     drawn: Mapping[str, int] = dataclasses.field(default_factory=dict)  # how many earlier stages took, by `key`
+    end_tokens: tuple[int, ...] = ()  # the first follows each document, so that a model learns to stop
 
     def __new__(cls, stream: Stream, *_: Any, **__: Any) -> "Sequences":
         if stream.examples:
@@ -42,12 +44,13 @@ class Sequences:
         return super().__new__(cls)
 
     def __len__(self) -> int:
-        return self._sequences_for(len(self.stream.tokens))
+        return self._sequences_for(self._size)
 
     @property
     def key(self) -> str:
         """Returns a string that is equal for two instances in which each number means the same sequence."""
-        return f"{self.stream.digest}/{self.length}"
+        key = f"{self.stream.digest}/{self.length}"
+        return f"{key}/ended" if self.end_tokens else key
 
     @functools.cached_property
     def parts(self) -> list["Sequences"]:
@@ -55,7 +58,7 @@ class Sequences:
         if not self.stream.mix:
             return [self]
         return [
-            Sequences(stream, self.length, self.start_token, self.packed, self.starts, self.drawn)
+            Sequences(stream, self.length, self.start_token, self.packed, self.starts, self.drawn, self.end_tokens)
             for _, stream in self.stream.mix
         ]
 
@@ -69,26 +72,29 @@ class Sequences:
         """Returns how many places further on each target lies: 1 if there is no start token, and otherwise 0."""
         return 1 if self.starts == "nothing" else 0
 
+    def with_end_tokens(self, end_tokens: tuple[int, ...]) -> "Sequences":
+        """Returns sequences to train on. Held-out text has no end tokens, so that a score is of the text alone."""
+        return dataclasses.replace(self, end_tokens=end_tokens)
+
     def read(self, numbers: Int[np.ndarray, " batch"]) -> Batch:
         """Returns the sequences with those numbers."""
         places, documents, is_real = self._locate(numbers)
-        ids = self.stream.tokens["id"]
-        document_starts = self.stream.starts
+        document_starts = self._document_starts
 
         if self.ahead:  # a token is an input, and the next one is its target, unless that starts a document
-            inputs = ids[places].astype(np.int32)
-            target_places = (places + 1) % len(ids)
+            inputs = self._ids_at(places)
+            target_places = (places + 1) % self._size
             has_target = document_starts[self._documents_at(target_places)] != target_places
         else:  # a token is a target, and its input is the token before it, or the start token
             starts_document = document_starts[documents] == places
-            inputs = np.where(starts_document, self.start_token, ids[places - 1].astype(np.int32))
+            inputs = np.where(starts_document, self.start_token, self._ids_at(np.maximum(places - 1, 0)))
             target_places = places
             has_target = np.ones_like(is_real)
         if self.starts == "documents and sequences":
             inputs[:, 0] = self.start_token
 
-        is_scored = has_target & self.stream.is_scored(target_places)
-        targets = np.where(is_scored, ids[target_places].astype(np.int32), -1)
+        is_scored = has_target & self._is_scored(target_places)
+        targets = np.where(is_scored, self._ids_at(target_places), -1)
         segments = documents - documents[:, :1] if self.packed else 0
         segment_ids = np.where(is_real, segments, -1).astype(np.int32)
         return Batch(inputs, targets, segment_ids)
@@ -98,14 +104,14 @@ class Sequences:
         places, documents, is_real = self._locate(numbers)
         segment_starts = places[:, :1]
         if self.packed:
-            segment_starts = np.maximum(self.stream.starts[documents], segment_starts)
+            segment_starts = np.maximum(self._document_starts[documents], segment_starts)
         return (places - segment_starts)[is_real]
 
     def position_counts(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " length"]:
         """Returns a histogram of `positions`, at a cost that grows with the documents and not with the tokens."""
         begins = numbers.astype(np.int64) * self.length
-        ends = np.minimum(begins + self.length, len(self.stream.tokens))
-        boundaries = self.stream.starts if self.packed else self.stream.starts[:0]
+        ends = np.minimum(begins + self.length, self._size)
+        boundaries = self._document_starts if self.packed else self._document_starts[:0]
         firsts = boundaries.searchsorted(begins, "right")
         lasts = boundaries.searchsorted(ends)
         segment_sizes = [
@@ -118,8 +124,9 @@ class Sequences:
 
     def target_bytes(self, numbers: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch time"]:
         """Returns how many bytes of text each target stands for."""
-        target_places = (self._places(numbers) + self.ahead) % len(self.stream.tokens)
-        return self.stream.tokens["bytes"][target_places]
+        target_places = (self._places(numbers) + self.ahead) % self._size
+        indices, is_end = self._in_stream(target_places)
+        return np.where(is_end, 0, self.stream.tokens["bytes"][indices])
 
     def of_step(self, seed: int, step: int, batch: int) -> Int[np.ndarray, " batch"]:
         """Returns the numbers of the sequences that a training step takes."""
@@ -165,15 +172,56 @@ class Sequences:
         return numbers.astype(np.int64)[:, None] * self.length + np.arange(self.length)
 
     def _documents_at(self, places: Int[np.ndarray, "batch time"]) -> Int[np.ndarray, "batch time"]:
-        return self.stream.starts.searchsorted(places, "right") - 1
+        return self._document_starts.searchsorted(places, "right") - 1
+
+    @functools.cached_property
+    def _document_starts(self) -> Int[np.ndarray, " documents"]:
+        """Returns the place of each document's first token."""
+        starts = self.stream.starts
+        return starts + np.arange(len(starts)) if self.end_tokens else starts
+
+    @property
+    def _size(self) -> int:
+        """Returns how many places there are. A document whose end is held out gets no end token."""
+        ended_documents = len(self.stream.starts) - self.stream.ends_inside_a_document
+        return len(self.stream.tokens) + (ended_documents if self.end_tokens else 0)
+
+    def _in_stream(
+        self, places: Int[np.ndarray, "batch time"]
+    ) -> tuple[Int[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
+        """Returns each place's index in the stream, and whether it holds an end token, which has the index before."""
+        if not self.end_tokens:
+            return places, np.zeros_like(places, bool)
+        documents = self._documents_at(places)
+        indices = places - documents
+        is_end = (self._documents_at(places + 1) != documents) | (indices == len(self.stream.tokens))
+        return indices - is_end, is_end
+
+    def _ids_at(self, places: Int[np.ndarray, "batch time"]) -> Int[np.ndarray, "batch time"]:
+        indices, is_end = self._in_stream(places)
+        ids = self.stream.tokens["id"][indices].astype(np.int32)
+        if self.end_tokens:
+            ids[is_end] = self.end_tokens[0]
+        return ids
+
+    def _is_scored(self, places: Int[np.ndarray, "batch time"]) -> Bool[np.ndarray, "batch time"]:
+        """Says which places are targets. An end token is none if its document has its own, as a conversation does."""
+        indices, is_end = self._in_stream(places)
+        is_scored = self.stream.is_scored(indices)
+        # A chat template may put a line end after its last end token.
+        first = self.stream.starts[self._documents_at(places[is_end])]
+        last_two = np.maximum(indices[is_end] - np.arange(2)[:, None], first)
+        has_ended = np.isin(self.stream.tokens["id"][last_two], self.end_tokens).any(axis=0)
+        is_scored[is_end] &= ~has_ended
+        return is_scored
 
     def _locate(
         self, numbers: Int[np.ndarray, " batch"]
     ) -> tuple[Int[np.ndarray, "batch time"], Int[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
         """Returns each token's place, its document, and whether it is real, and not padding past the stream's end."""
         places = self._places(numbers)
-        is_real = places < len(self.stream.tokens)
-        places = np.minimum(places, len(self.stream.tokens) - 1)
+        is_real = places < self._size
+        places = np.minimum(places, self._size - 1)
         return places, self._documents_at(places), is_real
 
 

@@ -25,6 +25,7 @@ def digests_of(
     return Digests(
         data={"earlier": "", **corpus.digests},
         starts=corpus.tokenizer.starts,
+        end_tokens=" ".join(map(str, corpus.tokenizer.end_tokens)),
         code=code_versions(config),
         start=dict(unknown_start(config) if start is None else start),
         optimizer=optimizer,

@@ -295,6 +295,7 @@ def _blank_stages(config: RunConfig, model: Model, corpus: Corpus) -> list[Stage
     for stage_config, share in zip(config.stage_configs, config.shares, strict=True):
         train = stage_config.train
         sequences = corpus.of_stage(stage_config.data).sequences("train", train)
+        sequences = sequences.with_end_tokens(corpus.tokenizer.end_tokens)
         if len(sequences) < train.batch:
             tokens = sum(len(part.stream.tokens) for part in sequences.parts)
             raise InputError(

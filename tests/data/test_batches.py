@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -112,3 +114,40 @@ def test_places_past_32_bits(tmp_path):
     assert sequences.position_counts(last)[:3].tolist() == [2, 2, 0]
     assert stream.cut(far, far + 4).starts.tolist() == [0, 2]
     (tmp_path / "sparse").unlink()
+
+
+END, END_OF_TURN, LINE_END = 250, 251, 252
+
+
+def ended(documents, length, starts):
+    ids = np.concatenate(documents)
+    stream = Stream(records(ids, 1, Tokenizer().record), np.cumsum([0, *map(len, documents[:-1])]), "")
+    return Sequences(stream, length, START, starts=starts).with_end_tokens((END, END_OF_TURN))
+
+
+def targets_of(sequences):
+    batch = sequences.read(sequences.sample(None))
+    return batch.targets[batch.scored].tolist()
+
+
+@quick
+@given(sizes, lengths, st.sampled_from(["documents", "nothing"]))
+def test_an_end_token_is_predicted_from_the_last_token_of_every_document(sizes, length, starts):
+    documents = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    sequences = ended(documents, length, starts)
+    everything = sequences.sample(None)
+    batch = sequences.read(everything)
+    start = [START] if starts == "documents" else []
+    expected = [pair for document in documents for pair in itertools.pairwise([*start, *document, END])]
+    assert list(zip(batch.inputs[batch.scored], batch.targets[batch.scored], strict=True)) == expected
+    assert sequences.target_bytes(everything)[batch.scored].tolist() == [target != END for _, target in expected]
+    counts = np.bincount(sequences.positions(everything), minlength=length)
+    assert sequences.position_counts(everything).tolist() == counts.tolist()
+
+
+def test_a_document_that_has_its_own_end_or_is_cut_short_gets_no_other():
+    documents = [[1, END_OF_TURN, LINE_END], [2, END], [3], [END_OF_TURN, 4, 5], [6, 7]]
+    sequences = ended(documents, 4, "documents")
+    cut = Sequences(sequences.stream.cut(0, 10), 4, START).with_end_tokens(sequences.end_tokens)
+    assert targets_of(cut) == [1, END_OF_TURN, LINE_END, 2, END, 3, END, END_OF_TURN, 4, 5, END, 6]
+    assert cut.key != cut.with_end_tokens(()).key
