@@ -13,8 +13,8 @@ from jaxattn.ablation.folder import StudyFolder, outcome_as_asked, outcome_in
 from jaxattn.ablation.ranking import StoredArm, StoredRun, rank_arms
 from jaxattn.ablation.study import STUDY, ArmInfo, Study
 from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config import migrate
 from jaxattn.config.key_roles import Role
-from jaxattn.config.migrate import ARM_INFO
 from jaxattn.config.spec import Change
 from jaxattn.errors import InputError, RunError, missing_path
 from jaxattn.runtime import terminal
@@ -27,6 +27,8 @@ type Folder = str | os.PathLike[str]
 _TERMS = Role.SETUP | Role.LEARNING | Role.DATA | Role.SCORING
 _MODEL = Role.SHAPE | Role.ROPE | Role.CODE
 _VARIED_WITHIN_AN_ARM = ("train.seed", "train.learning_rate")
+# These keys of `model` are each arm's own: the spans are part of its mixing, and the MLP evens out its parameters.
+_OF_AN_ARM = ("model.window", "model.top_k", "model.mlp_width")
 
 
 @terminal.logs_shown()
@@ -56,6 +58,7 @@ def write_report(
 
     warnings = list(warnings)
     arms = [arm for folder in dict.fromkeys(folders) for arm in _arms_in(folder, warnings)]
+    arms = [dataclasses.replace(arm, varied_keys=_varied_keys(arm, arms)) for arm in arms]
     if not arms:
         raise InputError(warnings[0] if warnings else "name at least one folder")
     comparisons = [_joined(group) for group in _comparisons(arms, warnings)]
@@ -96,7 +99,7 @@ def _arms_of_a_study(folder: StudyFolder, study: Study, warnings: list[str]) -> 
         for run in info.possible_runs:
             path = folder.path / run.folder
             try:
-                if (path / ARM_INFO).exists() and not folder.changes(run):
+                if (path / migrate.ARM_INFO).exists() and not folder.changes(run):
                     runs[run.learning_rate, run.seed] = StoredRun(path, outcome_as_asked(path, run))
                     others.discard(run.folder)
             except (InputError, RunError) as error:
@@ -119,8 +122,8 @@ def _arm_of_a_run(path: Path) -> StoredArm:
     outcome = outcome_in(path)
     train = spec.config.train
     runs = {(train.learning_rate, train.seed): StoredRun(path, outcome)}
-    if (path / ARM_INFO).exists():
-        return StoredArm(ArmInfo.from_json(read_json(path / ARM_INFO)["arm"]), spec, runs, path.parent)
+    if (path / migrate.ARM_INFO).exists():
+        return StoredArm(ArmInfo.from_json(read_json(path / migrate.ARM_INFO)["arm"]), spec, runs, path.parent)
 
     metric = "accuracy" if spec.config.data.task else "bits_per_byte"
     if outcome and "loss" in outcome and metric not in outcome:  # its tokenizer loses text
@@ -131,6 +134,21 @@ def _arm_of_a_run(path: Path) -> StoredArm:
         name=path.resolve().name, config=config, metric=metric, seeds=[train.seed], learning_rates=[train.learning_rate]
     )
     return StoredArm(info, spec, runs, path.parent, is_named_after_its_folder=True)
+
+
+def _varied_keys(arm: StoredArm, arms: list[StoredArm]) -> frozenset[str]:
+    """Returns the keys of the model in which the arm differs from the others of its own comparison."""
+    if arm.is_named_after_its_folder:
+        return frozenset()
+    keys = set()
+    for other in arms:
+        if not other.is_named_after_its_folder and _comparison_of(other) == _comparison_of(arm):
+            keys.update(change.key for change in arm.spec.diff(other.spec, _MODEL))
+    return frozenset(keys)
+
+
+def _comparison_of(arm: StoredArm) -> tuple:
+    return arm.origin, arm.info.setting, arm.info.is_recall
 
 
 def _comparisons(arms: list[StoredArm], warnings: list[str]) -> list[list[StoredArm]]:
@@ -159,7 +177,7 @@ def _comparisons(arms: list[StoredArm], warnings: list[str]) -> list[list[Stored
 def _grouped(arms: list[StoredArm], are_alike: Callable[[StoredArm, StoredArm], bool]) -> list[list[StoredArm]]:
     groups: list[list[StoredArm]] = []
     for arm in arms:
-        group = next((group for group in groups if are_alike(group[0], arm)), None)
+        group = next((group for group in groups if all(are_alike(other, arm) for other in group)), None)
         if group is None:
             groups.append([arm])
         else:
@@ -168,7 +186,26 @@ def _grouped(arms: list[StoredArm], are_alike: Callable[[StoredArm, StoredArm], 
 
 
 def _other_terms(one: StoredArm, other: StoredArm) -> list[Change]:
-    return [change for change in one.spec.diff(other.spec, _TERMS) if change.key not in _VARIED_WITHIN_AN_ARM]
+    changes = [change for change in one.spec.diff(other.spec, _TERMS) if change.key not in _VARIED_WITHIN_AN_ARM]
+    return changes + _other_setup(one, other)
+
+
+def _other_setup(one: StoredArm, other: StoredArm) -> list[Change]:
+    """Lists what an ablation gave to all of its arms, such as Canon layers or a size, and the other arm didn't get."""
+    are_single_runs = one.is_named_after_its_folder and other.is_named_after_its_folder
+    if are_single_runs or one.info.is_recall:  # single runs were matched to nothing, and recall goes with its text arm
+        return []
+    exempt = {*_OF_AN_ARM, *one.varied_keys, *other.varied_keys}
+    changes = one.spec.diff(other.spec, _MODEL)
+    changes = [change for change in changes if change.key.startswith("model.") and change.key not in exempt]
+    if one.is_named_after_its_folder or other.is_named_after_its_folder:
+        return changes
+    if one.info.faithful != other.info.faithful:
+        changes.append(Change("faithful", Role.SHAPE, one.info.faithful, other.info.faithful))
+    targets = one.info.target_parameters, other.info.target_parameters
+    if not changes and targets[0] != targets[1]:
+        changes.append(Change("the count of parameters to match", Role.SHAPE, *targets))
+    return changes
 
 
 def _have_the_same_terms(one: StoredArm, other: StoredArm) -> bool:
@@ -182,9 +219,10 @@ def _why_apart(group: list[StoredArm], first: list[StoredArm]) -> str:
         started = [arm for arm in arms if arm.runs] or arms
         return list(dict.fromkeys(arm.info.name for arm in started))
 
+    changes = next(filter(None, (_other_terms(arm, group[0]) for arm in first)), [])
     reasons = [
         str(change) if change.is_of_a_digest else f"{change.key} is {change.new}, not {change.old}"
-        for change in _other_terms(first[0], group[0])
+        for change in changes
     ]
     why = "; ".join(reasons) or "the grid's point differs"
     return f"{listed(names(group))} can't be ranked with {names(first)[0]}: {why}."
@@ -195,7 +233,14 @@ def _are_one_arm(one: StoredArm, other: StoredArm) -> bool:
         sweep_seeds = [run.seed for run in arm.info.sweep]
         return None if arm.is_named_after_its_folder else arm.info.name, arm.info.learning_rates, sweep_seeds
 
-    return how_it_is_tuned(one) == how_it_is_tuned(other) and not one.spec.diff(other.spec, _MODEL)
+    if how_it_is_tuned(one) != how_it_is_tuned(other) or one.spec.diff(other.spec, _MODEL):
+        return False
+    # An old folder doesn't record all that sets two runs apart. Copies of one run have one score.
+    for key in one.runs.keys() & other.runs.keys():
+        outcomes = one.runs[key].outcome, other.runs[key].outcome
+        if outcomes[0] and outcomes[1] and outcomes[0].get("loss") != outcomes[1].get("loss"):
+            return False
+    return not (migrate.may_be_any_model(one.spec) or migrate.may_be_any_model(other.spec))
 
 
 def _joined(group: list[StoredArm]) -> list[StoredArm]:

@@ -46,6 +46,7 @@ class StoredArm:
     runs: dict[tuple[float, int], StoredRun]  # by learning rate and seed
     origin: Path  # the folder that holds them
     is_named_after_its_folder: bool = False
+    varied_keys: frozenset[str] = frozenset()  # those of the model in which its own comparison's arms differ from it
 
     def stored(self, run: Run) -> StoredRun | None:
         return self.runs.get((run.learning_rate, run.seed))

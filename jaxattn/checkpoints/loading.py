@@ -80,6 +80,7 @@ class Source(NamedTuple):
         """Returns the data that it was trained and tested on, read with those keys changed."""
         if self.spec is None or self.spec.digests.data is None:
             raise InputError(f"{self.name} has no text of its own; name some with --data")
+        digests = self.spec.digests.data
         for place in reversed(self.data_places):
             config = DataConfig.parse(presets.merge(place.model_dump(), dict(changes)), "data.")
             try:
@@ -87,9 +88,9 @@ class Source(NamedTuple):
             except InputError as error:
                 cause = str(error)
                 continue
-            if corpus.test.digest == self.spec.digests.data["test"]:
+            if corpus.test.digest == digests["test"] and corpus.has_the_history_of(digests):
                 return config, corpus
-            cause = "it has changed, so its test text may have been trained on"
+            cause = "it has changed, or is read otherwise now, so what was trained on is no longer known"
         raise DataUnusable(f"the data of {self.name} can't be used: {cause}")
 
     def load(self, dtype: str | None = None) -> "LoadedModel":

@@ -23,6 +23,7 @@ _COLUMN_FORMATS = {
     "perplexity": ".2f",
     "bits_per_byte": ".4f",
     "accuracy": ".3f",
+    "trained_share": ".1%",
     "far_context_gain": "z.3f",
     "attention_share": ".3f",
 }

@@ -16,6 +16,7 @@ from jaxattn.runtime.files import AnyPath, read_json
 
 # `jaxattn --help` imports this module and must not wait for JAX, so the layers are imported where they are used.
 if TYPE_CHECKING:
+    from jaxattn.config.spec import RunSpec
     from jaxattn.layers.mixer import Mixer
 
 Tree = dict[str, Any]
@@ -131,6 +132,13 @@ def _is_built_in(kind: str) -> bool:
     from jaxattn.layers.mixer import MIXERS
 
     return kind in MIXERS and MIXERS[kind].__module__.startswith("jaxattn.")
+
+
+def may_be_any_model(spec: "RunSpec") -> bool:
+    """Says whether a run's folder lacks the version of its plugin, or the weights that it was fine-tuned from."""
+    kinds = {spec.config.mixer(name).kind for name in spec.config.pattern}
+    lacks_code = spec.digests.code is None and not all(map(_is_built_in, kinds))
+    return lacks_code or None in (spec.digests.start or {}).values()
 
 
 def advice_on_changed_data(format_version: int) -> str:

@@ -1,6 +1,6 @@
 """All that a run trains and is scored on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +17,13 @@ from jaxattn.tasks.task import Examples
 _UNIGRAM_SAMPLE_TOKENS = 1 << 24
 
 
+class TrainingText(NamedTuple):
+    """What one stage of a run trains on."""
+
+    key: str  # its config's `training_text`
+    stream: Stream
+
+
 class Corpus(NamedTuple):
     """Holds a run's training, validation and test tokens, and the tokenizer that made them."""
 
@@ -27,13 +34,27 @@ class Corpus(NamedTuple):
     metric: Literal["bits_per_byte", "loss", "accuracy"] = "bits_per_byte"  # what runs on it are ranked by
     earlier: Mapping[str, Stream] = {}  # what earlier stages and runs train on, by their `training_text`
     sources: Mapping[str, Splits] = {}  # by name
+    history: Sequence[TrainingText] = ()  # of every earlier run and stage in order, and last of this one
 
     @property
     def digests(self) -> dict[str, str]:
         digests = {"train": self.train.digest, "validation": self.validation.digest, "test": self.test.digest}
         if self.earlier:
-            digests["earlier"] = digest_of(*(stream.digest for stream in self.earlier.values()))
+            digests["earlier"] = _digest_of_streams(self.earlier)
         return digests
+
+    @property
+    def trained_on(self) -> list[Stream]:
+        """Returns all that the run and the models which it goes on from train on."""
+        return [text.stream for text in self.history]
+
+    def has_the_history_of(self, digests: Mapping[str, str | None]) -> bool:
+        """Says whether its history begins with all that the run with those stored digests was trained on."""
+        for count, text in enumerate(self.history, 1):
+            earlier = _digest_of_streams(_before_the_last(self.history[:count]))
+            if text.stream.digest == digests["train"] and digests["earlier"] in (earlier, None):
+                return True
+        return False
 
     def of_stage(self, config: DataConfig) -> "Corpus":
         """Returns the corpus with the training text of the stage that has this config."""
@@ -66,7 +87,7 @@ class Corpus(NamedTuple):
         notes = []
         share = self.test.unscored_share
         if share:
-            notes.append(f"{share:.1%} of the test text is in long passages that were trained on, and is not scored.")
+            notes.append(f"{share:.1%} of the test text was trained on, and is not scored.")
         if self.metric == "loss":
             lost = max(self.validation.lost, self.test.lost)
             notes.append(f"The tokenizer loses {lost:.1%} of the text, so scores are in nats a token, not bits a byte.")
@@ -87,31 +108,42 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     tokenizer = tokenizer or tokenizer_for(config)
 
     splitter = Splitter(tokenizer, config.cache_dir)
-    trained_on: dict[str, Stream] = {}  # by `training_text`
+    history = []
     sources: dict[str, Splits] = {}
-    for index, data in enumerate([*config.earlier, config]):
-        if data.keep_held_out and index > 0:
-            trained_on[data.training_text] = splitter.all_for_training(data)
+    for data in [*config.earlier, config]:
+        if data.keep_held_out and history:
+            train = splitter.all_for_training(data)
         else:
             mix, new_sources = splitter.split(data)
-            trained_on[data.training_text] = mix.train
+            train = mix.train
             sources.update(new_sources)
+        history.append(TrainingText(data.training_text, train))
 
-    mix, *clean_sources = decontaminate([mix, *sources.values()], list(trained_on.values()), config)
+    mix, *clean_sources = decontaminate([mix, *sources.values()], [text.stream for text in history], config)
     scorable_sources = {
         name: source for name, source in zip(sources, clean_sources, strict=True) if source.test.unscored_share < 1
     }
     is_lossless = mix.validation.keeps_its_text and mix.test.keeps_its_text
-    train = trained_on.pop(config.training_text)
     return Corpus(
         train,
         mix.validation,
         mix.test,
         tokenizer,
         metric="bits_per_byte" if is_lossless else "loss",
-        earlier=trained_on,
+        earlier=_before_the_last(history),
         sources=scorable_sources,
+        history=history,
     )
+
+
+def _before_the_last(history: Sequence[TrainingText]) -> dict[str, Stream]:
+    streams = dict(history)
+    del streams[history[-1].key]
+    return streams
+
+
+def _digest_of_streams(streams: Mapping[str, Stream]) -> str:
+    return digest_of(*(stream.digest for stream in streams.values())) if streams else ""
 
 
 def _task_corpus(config: DataConfig) -> Corpus:
@@ -127,8 +159,17 @@ def _task_corpus(config: DataConfig) -> Corpus:
             name=config.source,
         )
 
-    earlier = {data.training_text: _task_corpus(data).train for data in config.earlier if data.source in TASKS}
-    return Corpus(stream("train"), stream("validation"), stream("test"), tokenizer, metric="accuracy", earlier=earlier)
+    tasks = [data for data in config.earlier if data.source in TASKS]
+    history = [TrainingText(data.training_text, _task_corpus(data).train) for data in tasks]
+    return Corpus(
+        stream("train"),
+        stream("validation"),
+        stream("test"),
+        tokenizer,
+        metric="accuracy",
+        earlier=dict(history),
+        history=[*history, TrainingText(config.training_text, stream("train"))],
+    )
 
 
 def unigram_bits_per_byte(stream: Stream) -> float:

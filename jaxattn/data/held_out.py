@@ -2,22 +2,20 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, UInt64
+from jaxtyping import Bool
 
 from jaxattn.config.data import DataConfig
-from jaxattn.data.overlap import mark_overlap
+from jaxattn.data.overlap import is_among, mark_overlap
 from jaxattn.data.sources import find_parts, training_parts
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 
 log = logging.getLogger(__name__)
-
-_HASHES_AT_ONCE = 1 << 22
-_FILTER_BITS = 24
 
 
 class Splits(NamedTuple):
@@ -84,7 +82,7 @@ class Splitter:
     def _read_held_out(self, key: str, path: str, train: Stream, data: DataConfig) -> Stream:
         """Returns the held-out text that the user gave, without the documents that are also in `train`."""
         stream = tokenised(key, find_parts(key, path, data), self._tokenizer, data)
-        is_repeat = np.any([_is_among(stream.hashes, part.hashes) for _, part in train.parts], axis=0)
+        is_repeat = is_among(stream.hashes, [part.hashes for _, part in train.parts])
         return _without_repeats(is_repeat, stream, key, data)
 
 
@@ -116,50 +114,56 @@ def _for_scoring(stream: Stream, name: str, data: DataConfig) -> Stream:
     return long_documents._replace(name=name)
 
 
-def decontaminate(texts: list[Splits], trained_on: list[Stream], config: DataConfig) -> list[Splits]:
-    """Marks passages as unscored, so that none that was trained on is scored, and nothing is chosen on a test text.
+def decontaminate(texts: list[Splits], trained_on: Sequence[Stream], config: DataConfig) -> list[Splits]:
+    """Marks text as unscored, so that none that was trained on is scored, and nothing is chosen on a test text.
 
     Runs are ranked by the first of `texts`, so each of its sources must keep something to score.
     """
-    overlap_bytes = config.overlap_bytes
-    if overlap_bytes is None:
-        return texts
-    validation = _parts_by_digest([text.validation for text in texts])
-    test = _parts_by_digest([text.test for text in texts])
-    marked = validation | test
+    held_out = [text.validation for text in texts] + [text.test for text in texts]
+    held_out = without_overlap(held_out, trained_on, config)
+    validation = held_out[: len(texts)]
+    test = held_out[len(texts) :]
+    validation = without_overlap(validation, test, config, except_in_itself=True)
 
-    def mark(digests: list[str], other: Stream) -> None:
-        streams = mark_overlap([marked[digest] for digest in digests], other, overlap_bytes, config.cache_dir)
-        marked.update(zip(digests, streams, strict=True))
+    _check_something_is_scored(test[0], "test", "the training text", config)
+    _check_something_is_scored(validation[0], "validation", "the training text or the test text", config)
+    return [Splits(text.train, *splits) for text, *splits in zip(texts, validation, test, strict=True)]
 
-    for training_stream in _parts_by_digest(trained_on).values():
-        mark(list(marked), training_stream)
-    validation_only = sorted(validation.keys() - test.keys())
-    if validation_only:
-        for test_stream in test.values():
-            mark(validation_only, test_stream)
+
+def without_overlap(
+    streams: Sequence[Stream], others: Sequence[Stream], config: DataConfig, except_in_itself: bool = False
+) -> list[Stream]:
+    """Returns the streams, with the documents and long passages that they share with `others` left unscored.
+
+    Args:
+        except_in_itself: Whether to leave a stream as it is if it is one of `others`.
+    """
+    parts = _parts_by_digest(streams)
+    other_parts = _parts_by_digest(others)
+    digests = [digest for digest in parts if not (except_in_itself and digest in other_parts)]
+    to_mark = [parts[digest] for digest in digests]
+    marked = mark_overlap(to_mark, list(other_parts.values()), config.overlap_bytes, config.cache_dir)
+    parts.update(zip(digests, marked, strict=True))
 
     def with_marks(stream: Stream) -> Stream:
         if not stream.mix:
-            return marked[stream.digest]
-        return stream._replace(mix=tuple((share, marked[part.digest]) for share, part in stream.mix))
+            return parts[stream.digest]
+        return stream._replace(mix=tuple((share, parts[part.digest]) for share, part in stream.mix))
 
-    texts = [Splits(text.train, with_marks(text.validation), with_marks(text.test)) for text in texts]
-    _check_something_is_scored(texts[0].test, "test", "the training text", config)
-    _check_something_is_scored(texts[0].validation, "validation", "the training text or the test text", config)
-    return texts
+    return [with_marks(stream) for stream in streams]
 
 
 def _check_something_is_scored(stream: Stream, split: str, overlaps_with: str, config: DataConfig) -> None:
     for _, part in stream.parts:
-        if part.unscored_share == 1:
-            raise InputError(
-                f"all of the {split} text is in long passages of {overlaps_with}; set "
-                f"{config.key_of(part.name, split)} to other text, or to score it even so, data.overlap_bytes=none"
-            )
+        if part.unscored_share < 1:
+            continue
+        remedy = f"set {config.key_of(part.name, split)} to other text"
+        if config.overlap_bytes is not None:
+            remedy += ", or to score all but repeated documents, data.overlap_bytes=none"
+        raise InputError(f"all of the {split} text is in long passages or documents of {overlaps_with}; {remedy}")
 
 
-def _parts_by_digest(streams: list[Stream]) -> dict[str, Stream]:
+def _parts_by_digest(streams: Sequence[Stream]) -> dict[str, Stream]:
     parts = {}
     for stream in streams:
         for _, part in stream.parts:
@@ -210,26 +214,12 @@ def _start_of_held_out(stream: Stream, end: int, size: int) -> int:
 
 def _repeats_after(stream: Stream, begin: int) -> Bool[np.ndarray, " documents"]:
     """Says of each document that reaches past `begin` whether an earlier one has the same text. The rest get True."""
-    assert stream.hashes is not None
     tail = stream.documents(begin, len(stream.tokens))
     _, first_occurrences = np.unique(stream.hashes[tail], return_index=True)
     is_repeat = np.ones(len(stream.starts), bool)
     is_repeat[tail.start + first_occurrences] = False
-    is_repeat[tail] |= _is_among(stream.hashes[tail], stream.hashes[: tail.start])
+    is_repeat[tail] |= is_among(stream.hashes[tail], [stream.hashes[: tail.start]])
     return is_repeat
-
-
-def _is_among(
-    hashes: UInt64[np.ndarray, " few"] | None, others: UInt64[np.ndarray, " many"] | None
-) -> Bool[np.ndarray, " few"]:
-    assert hashes is not None and others is not None
-    # Every start of a run does this, so a table of the hashes' first bits spares most of a corpus the search.
-    shift = np.uint64(64 - _FILTER_BITS)
-    may_match = np.zeros(1 << _FILTER_BITS, bool)
-    may_match[hashes >> shift] = True
-    chunks = np.array_split(others, len(others) // _HASHES_AT_ONCE + 1)
-    candidates = np.concatenate([chunk[may_match[chunk >> shift]] for chunk in chunks])
-    return np.isin(hashes, candidates)
 
 
 def _without_repeats(

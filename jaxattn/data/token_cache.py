@@ -43,11 +43,11 @@ class Stream(NamedTuple):
     starts: Int[np.ndarray, " documents"]
     digest: str
     examples: Examples | None = None  # a synthetic task's, which are made on demand and take the place of `tokens`
-    hashes: UInt64[np.ndarray, " documents"] | None = None  # of each whole document, even if it is cut
+    hashes: UInt64[np.ndarray, " documents"] = np.zeros(0, np.uint64)  # of each whole document, even if it is cut
     lost: float = 0  # the share of the text that its tokens don't give back
     unscored: Int[np.ndarray, " edges"] = np.zeros(0, np.int64)  # where each such passage begins and ends, in order
     name: str = ""  # of its source
-    ends_inside_a_document: bool = False
+    whole_documents: slice = slice(None)  # all but a first or a last one that is cut
     mix: tuple[tuple[float, "Stream"], ...] = ()  # streams with their shares, which take the place of `tokens`
 
     @classmethod
@@ -110,15 +110,16 @@ class Stream(NamedTuple):
         """Returns the tokens from `begin` up to `end`, without copying them."""
         documents = self.documents(begin, end)
         starts = np.maximum(self.starts[documents] - begin, 0)
-        hashes = None if self.hashes is None else self.hashes[documents]
         next_start = self.starts[documents.stop] if documents.stop < len(self.starts) else len(self.tokens)
+        first_whole = 0 if begin == self.starts[documents.start] else 1
+        whole_documents = slice(first_whole, None if end == next_start else -1)
         return Stream(
             self.tokens[begin:end],
             starts,
             f"{self.digest}[{begin}:{end}]",
-            hashes=hashes,
+            hashes=self.hashes[documents],
             lost=self.lost,
-            ends_inside_a_document=bool(end < next_start),
+            whole_documents=whole_documents,
         )
 
     def only(self, is_kept: Bool[np.ndarray, " documents"], cache_dir: str | None) -> "Stream":

@@ -10,14 +10,13 @@ from pydantic import Field, PositiveInt
 
 from jaxattn.checkpoints.loading import LoadedModel, Source, find_source
 from jaxattn.config import kinds, presets
-from jaxattn.config.data import OF_ANY_FILE, READING_KEYS, DataConfig
+from jaxattn.config.data import READING_KEYS
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import with_rope
 from jaxattn.config.train import TrainConfig
 from jaxattn.data.batches import Sequences
-from jaxattn.data.sources import find_parts
-from jaxattn.data.token_cache import Stream, tokenised
+from jaxattn.data.token_cache import Stream
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 from jaxattn.evaluation.attention_map import attention_map as attention_map_of
@@ -30,6 +29,7 @@ from jaxattn.evaluation.probes.needle import needle_grid
 from jaxattn.evaluation.score import MetricSums, Scorer
 from jaxattn.evaluation.share import attention_share
 from jaxattn.evaluation.subset import EvalSubset
+from jaxattn.evaluation.texts import ScoredText, find_text
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import Devices
 from jaxattn.runtime import terminal
@@ -68,7 +68,7 @@ class _Counts(Section):
 @terminal.logs_shown()
 def evaluate(
     model: LoadedModel | str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | ScoredText | None = None,
     length: int | None = None,
     tokens: int | None = None,
     *,
@@ -111,7 +111,8 @@ def evaluate(
             `model.rope_base` and `model.rope_scaling`, which then hold for every layer.
 
     Returns:
-        `loss`, `perplexity`, `bits_per_byte`, `accuracy`, the `tokens` scored, `loss_by_position`, and more.
+        `loss`, `perplexity`, `bits_per_byte`, `accuracy`, the `tokens` scored, `loss_by_position`, and more. For a
+            run on `data`, also the `trained_share` of that text, which is None if the run's own text is gone.
 
     Raises:
         InputError: The model, the text or an option is wrong.
@@ -133,15 +134,15 @@ def evaluate(
     source = _source_of(model, step)
     devices = Devices()
     changes = presets.merged(overrides)
-    _check_keys(changes, has_data=data is not None)
+    check_keys(changes, has_data=isinstance(data, str | os.PathLike))
     unmasked_config = RunConfig.parse(with_rope(source.config.model_dump(), changes.get("model", {})))
     config = with_mask(unmasked_config, counts.window, counts.sink_tokens, counts.top_k)
 
-    text, texts_by_source = _find_text(source, data, changes.get("data", {}))
+    text = data if isinstance(data, ScoredText) else find_text(source, data, changes.get("data", {}))
     tokenizer = source.tokenizer()
-    if needle and text.examples:
+    if needle and text.stream.examples:
         raise InputError("--needle hides a key in text, which a model of a synthetic task can't read")
-    subset = _choose_subset(text, tokenizer, source.config.train, counts, is_test_text=data is None)
+    subset = _choose_subset(text, tokenizer, source.config.train, counts)
     batch = _choose_batch(subset, source.config.train, counts)
 
     # The weights come last, since loading them can take minutes.
@@ -153,6 +154,8 @@ def evaluate(
     held_out = HeldOut(masked, subset, tokenizer, packed_scorer, devices, far_context)
 
     extras: dict[str, Any] = {}
+    if source.spec and not text.is_test_text:
+        extras["trained_share"] = text.trained_share
     if needle:  # first, since it refuses sequences that are too short
         extras["needle"] = _needle_cells(held_out)
     if counts.far_context:
@@ -167,8 +170,8 @@ def evaluate(
     if probe_names:
         placed = masked.with_weights(packed_scorer.placed(masked.weights()))
         extras["probes"] = run_probes(probe_names, dataclasses.replace(held_out, model=placed))
-    if texts_by_source:
-        extras["sources"] = _scores_by_source(scorer, masked.weights(), subset, texts_by_source, loaded.source)
+    if text.by_source:
+        extras["sources"] = _scores_by_source(scorer, masked.weights(), subset, text.by_source, loaded.source)
     return _scores(scorer, masked.weights(), subset, loaded.source) | extras
 
 
@@ -188,7 +191,7 @@ def _source_of(model: LoadedModel | str | os.PathLike[str], step: int | None) ->
     return model.source
 
 
-def _check_keys(changes: presets.Tree, has_data: bool) -> None:
+def check_keys(changes: presets.Tree, has_data: bool) -> None:
     """Refuses the overrides that `evaluate` can't honour. Where a run's data is matters only if no other is named."""
     allowed = _READING_KEYS + _ROPE_KEYS if has_data else _READING_KEYS + _LOCATION_KEYS + _ROPE_KEYS
     for key, _ in presets.dotted(changes):
@@ -197,34 +200,15 @@ def _check_keys(changes: presets.Tree, has_data: bool) -> None:
             raise InputError(f"eval can't take {key!r}; the keys that it can set are {', '.join(allowed)}")
 
 
-def _find_text(
-    source: Source, data: str | os.PathLike[str] | None, changes: presets.Tree
-) -> tuple[Stream, dict[str, Stream]]:
-    """Returns the text to score, and the test text of each of a run's sources if it has several."""
-    if data is None:
-        if "task" in changes:  # only the test examples change, so that the model's own task stays what it was
-            task_changes = changes.pop("task")
-            changes["test_task"] = source.config.data.test_task | task_changes
-        _, corpus = source.own_corpus(changes)
-        return corpus.test, {name: text.test for name, text in corpus.scored_apart.items()}
-    if not os.fspath(data):
-        raise InputError("--data is empty")
-    config = DataConfig.parse(source.config.data.model_dump(include=OF_ANY_FILE) | changes, "data.")
-    parts = find_parts("--data", os.fspath(data), config)
-    return tokenised("--data", parts, source.tokenizer(), config), {}
-
-
-def _choose_subset(
-    text: Stream, tokenizer: Tokenizer, train: TrainConfig, counts: _Counts, *, is_test_text: bool
-) -> EvalSubset:
+def _choose_subset(text: ScoredText, tokenizer: Tokenizer, train: TrainConfig, counts: _Counts) -> EvalSubset:
     """Cuts the text into sequences, and chooses among them. By default a run's test text is scored as the run did."""
     length = counts.length
     tokens = counts.tokens
-    if is_test_text and not length:
+    if text.is_test_text and not length:
         length = train.test_length
-    if is_test_text and not tokens and not counts.sequences:
+    if text.is_test_text and not tokens and not counts.sequences:
         tokens = train.eval_tokens
-    sequences = Sequences(text, length or train.length, tokenizer.start, train.packed, tokenizer.starts)
+    sequences = Sequences(text.stream, length or train.length, tokenizer.start, train.packed, tokenizer.starts)
     return EvalSubset(sequences, tokens, counts.sequences, counts.score_from)
 
 

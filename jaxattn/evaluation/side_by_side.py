@@ -2,16 +2,18 @@
 
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxattn.checkpoints.loading import Source, find_source
+from jaxattn.checkpoints.loading import find_source
 from jaxattn.checkpoints.run_folder import RunFolder
-from jaxattn.config.key_roles import Role
+from jaxattn.config import presets
 from jaxattn.errors import InputError
 from jaxattn.evaluation import figures, plots
-from jaxattn.evaluation.api import evaluate
+from jaxattn.evaluation.api import check_keys, evaluate
+from jaxattn.evaluation.texts import ScoredText, one_test_text
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json
 
@@ -34,7 +36,7 @@ def compare(
 
     Args:
         models: What `load` takes. An ablation's folder stands for the runs that it ranks.
-        data: A file, folder or glob of text. By default the test text, which the runs must then share.
+        data: A file, folder or glob of text. By default the first run's test text, less what any model trained on.
         lengths: Tokens in a sequence. By default the longest that one of the models was trained with.
         out: A folder for the plot of loss by position, and those of any probes.
         step: An earlier checkpoint of each run.
@@ -45,14 +47,18 @@ def compare(
     """
     names = [models] if isinstance(models, str | os.PathLike) else models
     sources = {label: find_source(path, step) for name in names for label, path in _runs_in(name).items()}
+    texts: dict[str, ScoredText] = {}
     if data is None:
-        _check_one_text(sources)
+        changes = presets.merged(options.get("overrides"))
+        check_keys(changes, has_data=False)
+        texts = one_test_text(sources, changes.get("data", {}))
     if not lengths:
         lengths = max(source.config.train.scored_length for source in sources.values())
     lengths = [lengths] if isinstance(lengths, int) else list(dict.fromkeys(lengths))
     first = next(iter(sources.values())).config.train
     if data is None and not (options.get("tokens") or options.get("sequences")):
-        options["tokens"] = first.eval_tokens
+        # Left to itself, each run would score as many tokens as it did when it finished.
+        options["tokens"] = first.eval_tokens or sys.maxsize
     options["far_context"] = options.get("far_context") or first.far_context or max(min(lengths) // 8, 1)
 
     results = {}
@@ -60,7 +66,7 @@ def compare(
         model = source.load()
         for length in lengths:
             name = f"{label} at {length:,}" if len(lengths) > 1 else label
-            results[name] = {"model": label} | evaluate(model, data, length, **options)
+            results[name] = {"model": label} | evaluate(model, texts.get(label, data), length, **options)
             log.info("%s: loss %.4f", name, results[name]["loss"])
     if out:
         plots.save(figures.of_scores(results), Path(out))
@@ -88,22 +94,3 @@ def _runs_in(name: Name) -> dict[str, Name]:
     if not runs:
         raise InputError(f"{folder} has no finished run yet")
     return {str(Path(name, run)): folder / run for run in runs}
-
-
-def _check_one_text(sources: dict[str, Source]) -> None:
-    (name, first), *others = sources.items()
-    for other_name, other in others:
-        if not _have_one_test_text(first, other):
-            raise InputError(f"{name} and {other_name} have different test texts; name one for both with --data")
-
-
-def _have_one_test_text(one: Source, other: Source) -> bool:
-    if one.spec is None or other.spec is None:  # a published model has none, which `evaluate` then says
-        return one.spec is other.spec
-    if "the test data" not in {change.key for change in one.spec.diff(other.spec, Role.DATA)}:
-        return True
-    # Two tokenizers give one text different digests. It is surely the same only if both were given its files.
-    ours = one.config.data
-    theirs = other.config.data
-    is_given = ours.test is not None and not ours.keep_held_out and not theirs.keep_held_out
-    return ours.tokenizer != theirs.tokenizer and is_given and ours.training_text == theirs.training_text

@@ -20,7 +20,6 @@ from jaxattn.config import kinds
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
-from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError, RunError
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.model.batch import Batch
@@ -36,7 +35,7 @@ from jaxattn.training import memory
 from jaxattn.training.forecast import Work, untuned_seconds
 from jaxattn.training.identity import digests_of
 from jaxattn.training.preflight import backend_choices
-from jaxattn.training.starting_points import digest_if_readable
+from jaxattn.training.starting_points import digest_if_readable, with_corpus
 from jaxattn.training.trainer import Trainer
 from jaxattn.tuning.first_run import check_kernels
 
@@ -94,12 +93,13 @@ class Retrofit:
     """Converts one model. Making one checks the config and the data. The same again resumes where it stopped."""
 
     def __init__(self, source: Source, config: RetrofitConfig, out: Path) -> None:
+        self._folder = RunFolder(out)
+        base, self._corpus = with_corpus(config.base, self._folder, source)
+        config = config._replace(base=base)
         self._source = source
         self._retrofit = config
         self._settings = config.warm_up
-        self._folder = RunFolder(out)
         self._kept = out / "warm-up"
-        self._corpus = load_corpus(config.base.data, source.tokenizer())
         self._start_digests = {"fine-tuned": digest_if_readable(source)}
         self._all = config.run()  # with no layer kept
         self._abstract = Model.abstract(self._all)

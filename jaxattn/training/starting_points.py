@@ -1,6 +1,5 @@
 """What a run takes over from a model that it continues or fine-tunes: its tokenizer, and what must not be scored."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
 from jaxattn.checkpoints.loading import DataUnusable, Source, find_finished, find_source
 from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder, run_of_checkpoint
 from jaxattn.config import migrate, presets
-from jaxattn.config.data import OF_ANY_FILE
+from jaxattn.config.data import OF_ANY_FILE, DataConfig
 from jaxattn.config.model import ROPE_KEYS
 from jaxattn.config.run import RunConfig
 from jaxattn.config.stages import with_rope
@@ -19,8 +18,6 @@ from jaxattn.errors import InputError
 from jaxattn.training.identity import unknown_start
 from jaxattn.training.metrics import metrics_until
 from jaxattn.training.plan import ResumePoint
-
-log = logging.getLogger(__name__)
 
 
 def resume_point(config: RunConfig) -> ResumePoint:
@@ -61,41 +58,60 @@ def digest_if_readable(source: Source) -> str | None:
         return None
 
 
-def with_corpus(config: RunConfig, folder: RunFolder) -> tuple[RunConfig, Corpus]:
-    """Loads the run's text. A run that goes on with other text gets the earlier run's in `data.earlier`."""
+def with_corpus(config: RunConfig, folder: RunFolder, start: Source | None = None) -> tuple[RunConfig, Corpus]:
+    """Loads the run's text. A run that goes on from a model gets all that model's training text in `data.earlier`.
+
+    Args:
+        start: The model that a retrofit converts. Any other run's config names the model that it goes on from.
+    """
     stored = folder.config_if_readable()
     if stored:
         asked = config.data.validation, config.data.test
         held_out = migrate.held_out_sources((stored.data.validation, stored.data.test), asked)
         config = config.replace(data=config.data.replace(**held_out))
-    is_resumed = folder.exists and folder.has_saved  # then the earlier model may be gone by now
-    if config.train.continue_from and is_resumed:
-        if not config.data.earlier:
-            config = config.replace(data=config.data.replace(earlier=folder.config().data.earlier))
+    if not (start or config.train.continue_from or config.train.start_from):
+        return config, load_corpus(config.all_data)
+
+    if folder.exists and folder.has_saved:  # the earlier model may be gone by now
+        earlier = max(config.data.earlier, folder.config().data.earlier, key=len)
+        config = config.replace(data=config.data.replace(earlier=earlier))
         return config, load_corpus(config.all_data, folder.tokenizer())
-    if config.train.continue_from:
-        return _continuing(config, RunFolder.open(config.train.continue_from))
-    if config.train.start_from:
-        owner = folder if is_resumed else find_finished(config.train.start_from)
-        return config, load_corpus(config.all_data, owner.tokenizer())
-    return config, load_corpus(config.all_data)
+    return _with_history_of(start or _model_to_go_on_from(config), config)
 
 
-def _continuing(config: RunConfig, earlier: RunFolder) -> tuple[RunConfig, Corpus]:
-    source = find_source(earlier.path)
+def _model_to_go_on_from(config: RunConfig) -> Source:
+    if config.train.continue_from is None:
+        assert config.train.start_from
+        return find_finished(config.train.start_from)
+    source = find_source(RunFolder.open(config.train.continue_from).path)
     tokenizer = source.config.data.tokenizer
     if config.data.tokenizer != tokenizer:
         raise InputError(f"train.continue_from: {source.name} has data.tokenizer={tokenizer}, which it must keep")
+    return source
+
+
+def _with_history_of(source: Source, config: RunConfig) -> tuple[RunConfig, Corpus]:
+    """Sees to it that nothing which `source` was trained on is scored, or else refuses. Every new run comes by here."""
     corpus = load_corpus(config.all_data, source.tokenizer())
-    if corpus.digests == {split: digest for split, digest in earlier.record().data.items() if digest}:
+    digests = source.spec.digests.data if source.spec else None  # a published model doesn't say what it was trained on
+    if digests is None or corpus.has_the_history_of(digests):
         return config, corpus
     try:
         trained_on, _ = source.own_corpus({"cache_dir": config.data.cache_dir})
     except DataUnusable as error:
-        log.warning("held-out text may have been trained on, since %s", error.problem)
-        return config, corpus
-    config = config.replace(data=config.data.replace(earlier=[*trained_on.earlier, trained_on.replace(earlier=[])]))
+        if config.data.ignore_earlier:
+            return config, corpus
+        raise InputError(
+            f"{error.problem}. The new run could be scored on it, so put that text back, or give its new place as "
+            "data.earlier=[{source: NEW}]. If none of the new held-out text was in it, set data.ignore_earlier=true"
+        ) from None
+    earlier = [*_as_earlier(trained_on), *config.data.earlier]
+    config = config.replace(data=config.data.replace(earlier=earlier))
     return config, load_corpus(config.all_data, source.tokenizer())
+
+
+def _as_earlier(data: DataConfig) -> list[DataConfig]:
+    return [*data.earlier, data.replace(earlier=[])]
 
 
 def names_a_model(config: presets.Config) -> bool:
@@ -152,16 +168,15 @@ def _data_to_go_on_with(source: Source, changes: presets.Tree) -> presets.Tree:
     if not changes.keys() & {"source", "mix"}:
         if source.spec is None:
             raise InputError(f"{source.name} has no training text of its own; name some with --data")
-        return source.own_corpus(cache)[0].model_dump()
+        return source.own_corpus(cache)[0].model_dump(exclude={"ignore_earlier"})
     data = source.config.data.model_dump(include={"tokenizer", "held_out", "overlap_bytes", *OF_ANY_FILE})
     if source.spec is None:
         return data
     try:
         trained_on, _ = source.own_corpus(cache)
-    except DataUnusable as error:
-        log.info("The held-out text comes from the new data, since %s", error.problem)
+    except DataUnusable:  # the new data may be the same text in a new place, which `with_corpus` finds out
         return data
     data |= trained_on.model_dump(include={"validation", "test"})
-    data["earlier"] = [earlier.model_dump() for earlier in (*trained_on.earlier, trained_on.replace(earlier=[]))]
+    data["earlier"] = [earlier.model_dump() for earlier in _as_earlier(trained_on)]
     data["keep_held_out"] = not changes.keys() & {"validation", "test"}
     return data

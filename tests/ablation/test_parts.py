@@ -53,6 +53,40 @@ def test_only_what_is_comparable_is_ranked_together(part, tmp_path):
     assert results["warnings"] == ["linear can't be ranked with full: train.flops is 40000000.0, not 20000000.0."]
 
 
+@pytest.mark.parametrize(
+    "override, reason",
+    [
+        ("model.canon_taps=2", "model.canon_taps is 2, not 4"),
+        ("model.rope_base=100", "model.rope_base is 100.0, not 10000.0"),
+        ("model.mlp_width=128", "the count of parameters to match is"),
+        ("faithful=true", "faithful is True, not False"),
+    ],
+)
+def test_parts_that_gave_all_their_arms_something_else_are_ranked_apart(part, tmp_path, override, reason):
+    part("a", "full")
+    part("b", "window", override)
+    results = jaxattn.report([tmp_path / "a", tmp_path / "b"], tmp_path / "joined")
+    assert [[arm["name"] for arm in each["ranking"]] for each in results["comparisons"]] == [["full"], ["window"]]
+    assert reason in results["warnings"][0]
+
+
+def test_parts_join_over_a_key_that_their_study_varies_and_are_costed_at_one_length(part, tmp_path):
+    varied = "arms.window.model.canon_taps=0"
+    whole = part("whole", "full,window", varied, "serving_length=64")
+    part("a", "full", varied, "serving_length=64")
+    part("b", "window", varied, "serving_length=4")
+    joined = jaxattn.report([tmp_path / "a", tmp_path / "b"], tmp_path / "joined")
+    assert joined["serving_length"] == 64 and ranking(joined) == ranking(whole)
+
+
+def test_two_runs_that_look_alike_but_scored_otherwise_are_both_ranked(part, tmp_path):
+    part("a", "full")
+    result = shutil.copytree(tmp_path / "a", tmp_path / "b") / "full" / "result.json"
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"loss": 9, "bits_per_byte": 9}))
+    results = jaxattn.report([tmp_path / "a", tmp_path / "b"], tmp_path / "joined")
+    assert {name: arm["mean"] for name, arm in ranking(results).items()} == {"full #1": 3, "full #2": 9}
+
+
 def test_unfinished_runs_are_named_and_arms_are_ranked_on_the_seeds_that_all_have(part, tmp_path):
     part("a", None, "seeds=2")
     for name in ("linear", "linear_seed-1", "window_seed-1"):

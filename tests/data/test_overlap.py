@@ -1,23 +1,26 @@
+import random
+
 import numpy as np
 import pytest
 
+from jaxattn.config.data import DataConfig
 from jaxattn.config.train import StepConfig
 from jaxattn.data import overlap
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError
-from tests.data.texts import config_of, corpus_of, json_lines, prose, write
+from tests.data.texts import config_of, corpus_of, documents, json_lines, prose, write
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_long_passages_are_found_to_the_token_and_short_ones_are_not(seed, monkeypatch):
     monkeypatch.setattr(overlap, "_TOKENS_AT_ONCE", 97)
-    random = np.random.default_rng(seed)
-    other = random.integers(0, 100, 3000).astype("u2")
-    text = random.integers(100, 200, 1003).astype("u2")
+    chance = np.random.default_rng(seed)
+    other = chance.integers(0, 100, 3000).astype("u2")
+    text = chance.integers(100, 200, 1003).astype("u2")
     for begin, size in ((0, 20), (101 + seed, 20), (207, 19), (300, 333), (978, 25)):
-        place = random.integers(3000 - size)
+        place = chance.integers(3000 - size)
         text[begin : begin + size] = other[place : place + size]
-    found, empty = overlap.shared_passages([text, text[:5]], other, 10)
+    found, empty = overlap.shared_passages([text, text[:5]], [other[:1500], other], 10)
     assert (found.tolist(), empty.tolist()) == ([0, 20, 101 + seed, 121 + seed, 300, 633, 978, 1003], [])
 
 
@@ -63,3 +66,50 @@ def test_held_out_text_stays_that_of_an_earlier_source(tmp_path):
     after = load_corpus(config_of(new).replace(earlier=[config_of(old)], keep_held_out=True))
     assert (after.test.digest, before.test.unscored_share) == (before.test.digest, 0)
     assert scored_text(after, "test") + text[-400:] == scored_text(before, "test")
+
+
+def short_records(count, seed=0, size=140):
+    chance = random.Random(seed)
+    return ["Record: " + "".join(chance.choices("abcdefgh ", k=size - 8)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    "size, form", [(140, "records"), (12, "records"), (140, "lines of a file"), (140, "records with a line break")]
+)
+@pytest.mark.parametrize("where", ["source", "stage"])
+def test_short_records_that_another_source_or_stage_holds_are_not_scored(tmp_path, size, form, where):
+    records = list(dict.fromkeys(short_records(300, size=size)))
+    source = write(tmp_path / "all.jsonl", json_lines(records))
+    test = documents(corpus_of(source, held_out=0.1).test)
+    subset = random.Random(1).sample(records, 150)
+    if form == "lines of a file":
+        other = write(tmp_path / "subset.txt", "\n".join(subset))
+    else:
+        ending = "" if form == "records" else "\n"
+        other = write(tmp_path / "subset.jsonl", json_lines([record + ending for record in subset]))
+    given = {key: str(write(tmp_path / f"{key}.txt", key * 9)) for key in ("validation", "test")}
+
+    if where == "stage":
+        config = config_of(source, held_out=0.1).replace(earlier=[config_of(other, **given)])
+    else:
+        mix = {"all": {"source": str(source)}, "other": {"source": str(other), **given}}
+        config = DataConfig.parse({"mix": mix, "held_out": 0.1})
+    corpus = load_corpus(config)
+    unseen = [record for record in test if record not in subset]
+    assert 0 < len(unseen) < len(test)
+    assert scored_text(corpus._replace(test=corpus.sources[next(iter(config.sources))].test), "test") == "".join(unseen)
+
+
+def test_a_source_that_was_trained_on_whole_is_not_split_afterwards(tmp_path):
+    first, second = (config_of(write(tmp_path / f"{n}.jsonl", json_lines(short_records(200, n)))) for n in (0, 1))
+    with pytest.raises(InputError, match="all of the test text is in long passages or documents of the training text"):
+        load_corpus(second.replace(earlier=[first, second.replace(keep_held_out=True)]))
+
+
+def test_each_source_of_a_mix_is_searched_once_however_many_there_are(tmp_path, monkeypatch):
+    searched = []
+    rolling = overlap._BlockHasher.rolling
+    monkeypatch.setattr(overlap._BlockHasher, "rolling", lambda *call: searched.append(len(call[1])) or rolling(*call))
+    mix = {f"s{n}": {"source": str(write(tmp_path / f"{n}.txt", prose(3000, n)))} for n in range(12)}
+    corpus = load_corpus(DataConfig.parse({"mix": mix}))
+    assert sum(searched) == sum(len(part.tokens) for _, part in corpus.train.parts + corpus.test.parts)
