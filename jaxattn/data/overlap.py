@@ -72,9 +72,8 @@ def _by_block_size(others: Sequence[Stream], least_bytes: int) -> dict[int, list
 
 def _shared_documents(streams: Sequence[Stream], others: Sequence[Stream]) -> list[Edges]:
     """Returns, for each stream, the documents that one of `others` has too."""
-    # The parts of a document that was cut have one hash, though they share no text.
-    whole_documents = [other.hashes[other.whole_documents] for other in others]
-    is_shared = is_among(np.concatenate([stream.hashes for stream in streams]), whole_documents)
+    hashes = np.concatenate([stream.hashes for stream in streams])
+    is_shared = is_among(hashes, [other.whole_hashes for other in others])
     document_counts = [len(stream.starts) for stream in streams]
     by_stream = np.split(is_shared, np.cumsum(document_counts)[:-1])
     return [_edges_of_documents(stream, chosen) for stream, chosen in zip(streams, by_stream, strict=True)]

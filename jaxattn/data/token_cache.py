@@ -47,7 +47,8 @@ class Stream(NamedTuple):
     lost: float = 0  # the share of the text that its tokens don't give back
     unscored: Int[np.ndarray, " edges"] = np.zeros(0, np.int64)  # where each such passage begins and ends, in order
     name: str = ""  # of its source
-    whole_documents: slice = slice(None)  # all but a first or a last one that is cut
+    begins_inside_a_document: bool = False
+    ends_inside_a_document: bool = False
     mix: tuple[tuple[float, "Stream"], ...] = ()  # streams with their shares, which take the place of `tokens`
 
     @classmethod
@@ -78,6 +79,12 @@ class Stream(NamedTuple):
     def sizes(self) -> Int[np.ndarray, " documents"]:
         """Returns how many tokens each document has."""
         return np.diff(self.starts, append=len(self.tokens))
+
+    @property
+    def whole_hashes(self) -> UInt64[np.ndarray, " whole_documents"]:
+        """Returns the hashes of the documents that aren't cut. The parts of one that is share its hash, but no text."""
+        first = 1 if self.begins_inside_a_document else 0
+        return self.hashes[first : -1 if self.ends_inside_a_document else None]
 
     @property
     def keeps_its_text(self) -> bool:
@@ -111,15 +118,14 @@ class Stream(NamedTuple):
         documents = self.documents(begin, end)
         starts = np.maximum(self.starts[documents] - begin, 0)
         next_start = self.starts[documents.stop] if documents.stop < len(self.starts) else len(self.tokens)
-        first_whole = 0 if begin == self.starts[documents.start] else 1
-        whole_documents = slice(first_whole, None if end == next_start else -1)
         return Stream(
             self.tokens[begin:end],
             starts,
             f"{self.digest}[{begin}:{end}]",
             hashes=self.hashes[documents],
             lost=self.lost,
-            whole_documents=whole_documents,
+            begins_inside_a_document=bool(begin > self.starts[documents.start]),
+            ends_inside_a_document=bool(end < next_start),
         )
 
     def only(self, is_kept: Bool[np.ndarray, " documents"], cache_dir: str | None) -> "Stream":
