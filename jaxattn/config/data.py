@@ -5,9 +5,17 @@ import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from jaxattn.errors import InvalidKey
 from jaxattn.runtime.schema import Section
@@ -21,6 +29,17 @@ OF_ANY_FILE = {"text_field", "bin_dtype"}
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "unquoted-tsv", "parquet", "arrow", "bin", "npy"]
 
 
+def _check_encoding(encoding: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not a text encoding, as utf-8, utf-16 and cp1252 are") from None
+    return encoding
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
+
+
 class MixedSource(Section):
     """One entry of `data.mix`. It is read as `data` says, unless it has its own keys for that."""
 
@@ -31,7 +50,7 @@ class MixedSource(Section):
     test: str | None = Field(None, min_length=1)
     format: Format | None = None
     text_field: str | None = Field(None, min_length=1)
-    encoding: str | None = None
+    encoding: Encoding | None = None
 
 
 class DataConfig(Section):
@@ -50,20 +69,11 @@ class DataConfig(Section):
     format: Format | None = None  # by default, each file's extension says
     text_field: str | None = Field(None, min_length=1)  # by default "text"
     separator: str | None = Field(END_OF_TEXT, min_length=1)  # a line of a text file, or a token of a token file
-    encoding: str = "utf-8"
+    encoding: Encoding = "utf-8"
     bin_dtype: Literal["uint16", "uint32"] = "uint16"
     cache_dir: str | None = None
     task: dict[str, Any] = Field({}, validate_default=True)
     test_task: dict[str, Any] = Field({})  # the keys of `task` that differ in the test examples
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_a_text_encoding(cls, encoding: str) -> str:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
-        except LookupError:
-            raise ValueError(f"{encoding!r} is not a text encoding, as utf-8, utf-16 and cp1252 are") from None
-        return encoding
 
     @field_validator("tokenizer")
     @classmethod

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from jaxattn.config.data import DataConfig
 from jaxattn.data.chunking import pieces
-from jaxattn.data.sources import Part, training_parts
+from jaxattn.data.records import no_chat_template
+from jaxattn.data.sources import Part, TrainingSource, training_sources
 from jaxattn.data.store import cached_folder, digest_of
 from jaxattn.errors import InputError
 from jaxattn.runtime.terminal import Progress
@@ -30,7 +31,8 @@ def trained_bpe(config: DataConfig, tokens: int) -> Path:
     """Returns the `tokenizer.json` of a BPE with at most that many tokens, learned from training text alone."""
     if config.earlier:  # a model keeps the tokenizer of its first text
         config = config.earlier[0].replace(cache_dir=config.cache_dir)
-    texts = [_training_text(name, config) for name, source in config.sources.items() if source.weight]
+    sources = training_sources(config)
+    texts = [_training_text(name, sources[name], config) for name, entry in config.sources.items() if entry.weight]
 
     def write(folder: Path) -> None:
         (folder / "tokenizer.json").write_text(_train(texts, tokens).to_str(), "utf-8")
@@ -42,25 +44,26 @@ def trained_bpe(config: DataConfig, tokens: int) -> Path:
     return cached_folder(config.cache_dir, f"{digest_of(*identity)}-bpe", write) / "tokenizer.json"
 
 
-def _training_text(name: str, config: DataConfig) -> _TrainingText:
-    parts = training_parts(name, config)
+def _training_text(name: str, source: TrainingSource, config: DataConfig) -> _TrainingText:
+    parts = source.parts
     if any(part.token_file for part in parts):
         raise InputError("a token file is already tokenised; set data.tokenizer to the tokenizer that made it")
+    if any(part.has_conversations for part in parts):
+        raise no_chat_template(config.key_of(name, "source"))
     # Each held-out text that isn't given is cut from the end, and takes at most four times `held_out` of the source.
-    source = config.sources[name]
     cuts = [source.validation, source.test].count(None)
     training_share = 1 - 4 * cuts * config.held_out
     return _TrainingText(parts, int(sum(part.size for part in parts) * training_share))
 
 
 def _train(texts: list[_TrainingText], tokens: int) -> Tokenizer:
-    log.info("Training a BPE on data.source")
+    log.info("Training a BPE")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=tokens, initial_alphabet=alphabet, show_progress=False)
-    with Progress("Sampling data.source", sum(text.characters for text in texts)) as progress:
+    with Progress("Sampling the training text", sum(text.characters for text in texts)) as progress:
         sample: list[str] = []
         for text in texts:
             sample.extend(_sample(text, _MOST_CHARACTERS // len(texts), progress))

@@ -7,7 +7,7 @@ import lzma
 import sys
 import zlib
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any, cast
 
 if sys.version_info >= (3, 14):
@@ -31,7 +31,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-def is_compressed(path: Path) -> bool:
+def is_compressed(path: PurePath) -> bool:
     return path.suffix.lower() in (".gz", *_DECOMPRESSORS)
 
 
@@ -39,6 +39,8 @@ def open_bytes(path: Path) -> IO[bytes]:
     """Opens a file for reading, and decompresses it as its extension says."""
     suffix = path.suffix.lower()
     if suffix == ".gz":
+        if path.stat().st_size == 0:  # which `gzip` would take for an empty text
+            raise EOFError("it is cut short")
         return cast(IO[bytes], gzip.open(path, "rb"))
     if suffix in _DECOMPRESSORS:
         return io.BufferedReader(_ConcatenatedStreams(path.open("rb"), _DECOMPRESSORS[suffix]))

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 from jaxattn.config.data import DataConfig
 from jaxattn.data.overlap import is_among, mark_overlap
-from jaxattn.data.sources import find_parts, training_parts
+from jaxattn.data.sources import TrainingSource, find_parts, training_sources
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
@@ -35,7 +35,7 @@ class Splitter:
     def split(self, data: DataConfig) -> tuple[Splits, dict[str, Splits]]:
         """Returns the splits of the whole mix, and those of each source by its name."""
         data = data.replace(cache_dir=self._cache_dir)
-        sources = {name: self._split_source(name, data) for name in data.sources}
+        sources = {name: self._split_source(name, source, data) for name, source in training_sources(data).items()}
 
         def mixed(split: str) -> Stream:
             return Stream.mixed([(entry.weight, getattr(sources[name], split)) for name, entry in data.sources.items()])
@@ -52,15 +52,14 @@ class Splitter:
         """Returns the mix with nothing held out, except what `split` has already held out of the same text."""
         data = data.replace(cache_dir=self._cache_dir)
         weighted = []
-        for name, source in data.sources.items():
-            stream = self._read_source(name, data)
+        for name, source in training_sources(data).items():
+            stream = self._read_source(name, source, data)
             stream = self._left_for_training.get(stream.digest, stream)
-            weighted.append((source.weight, _for_training(stream, name, data)))
+            weighted.append((data.sources[name].weight, _for_training(stream, name, data)))
         return Stream.mixed(weighted)
 
-    def _split_source(self, name: str, data: DataConfig) -> Splits:
-        source = data.sources[name]
-        stream = self._read_source(name, data)
+    def _split_source(self, name: str, source: TrainingSource, data: DataConfig) -> Splits:
+        stream = self._read_source(name, source, data)
         validation_key = data.key_of(name, "validation")
         test_key = data.key_of(name, "test")
         paths = {validation_key: source.validation, test_key: source.test}
@@ -76,8 +75,8 @@ class Splitter:
         test = _for_scoring(held_out[test_key], name, data)
         return Splits(_for_training(train, name, data), validation, test)
 
-    def _read_source(self, name: str, data: DataConfig) -> Stream:
-        return tokenised(data.key_of(name, "source"), training_parts(name, data), self._tokenizer, data.alone(name))
+    def _read_source(self, name: str, source: TrainingSource, data: DataConfig) -> Stream:
+        return tokenised(data.key_of(name, "source"), source.parts, self._tokenizer, data.alone(name))
 
     def _read_held_out(self, key: str, path: str, train: Stream, data: DataConfig) -> Stream:
         """Returns the held-out text that the user gave, without the documents that are also in `train`."""

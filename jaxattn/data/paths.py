@@ -1,6 +1,7 @@
 """Finds the files that a path, a folder or a glob names, and leaves out those that are no part of a corpus."""
 
 import glob
+import itertools
 import json
 import os
 import re
@@ -8,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxattn.config import migrate
-from jaxattn.config.data import STANDARD_LIBRARY, TASKS, DataConfig
+from jaxattn.config.data import STANDARD_LIBRARY, TASKS
 from jaxattn.data.readers import TOKEN_FORMATS, format_of
+from jaxattn.data.reading import Reading
+from jaxattn.data.splits import METADATA_NAME, SPLIT_OF_WORD
 from jaxattn.data.store import cache_root
 from jaxattn.data.tfds import is_prepared
 from jaxattn.errors import Absent, InputError, missing_path, nearest
 
 _BRACES = re.compile(r"(?<!\[)\{([^{}]*,[^{}]*)\}")
+_WILDCARD = re.compile(r"[*?[{]")
+_ESCAPED = re.compile(r"\[([*?[{])\]")
 _HIDDEN_ON_WINDOWS = {"thumbs.db", "desktop.ini"}
 # What jaxattn writes in a run's folder, and in an ablation's.
 _RUN_OUTPUTS = {
@@ -36,7 +41,6 @@ _ABLATION_OUTPUTS = {"study.json", "results.json", "results.csv", "report.html",
 _RUN_MARKERS = (".started", ".lock", "warm-up/settings.json", "../.locks")
 # The YAML at the top of a data set's card on the Hugging Face Hub.
 _CARD = re.compile(rb"(\xef\xbb\xbf)?---\s.*?^(license|dataset_info|configs|task_categories|pretty_name):", re.S | re.M)
-_METADATA_NAME = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json", re.I)
 
 
 def is_pattern(source: str) -> bool:
@@ -50,7 +54,21 @@ def escaped(path: str | Path) -> str:
     return glob.escape(str(path)).replace("{", "[{]")
 
 
-def find_files(key: str, source: str, config: DataConfig) -> list[Path]:
+def root_of(source: str) -> Path:
+    """Returns the path at or beneath which all of a source's files lie: for a glob, its part before any wildcard."""
+    path = Path(source).expanduser()
+    if not is_pattern(source):
+        return path
+    plain_parts = itertools.takewhile(lambda part: not _WILDCARD.search(_ESCAPED.sub("", part)), path.parts)
+    return Path(*(_ESCAPED.sub(r"\1", part) for part in plain_parts))
+
+
+def name_under(root: Path, file: Path) -> Path:
+    """Returns the file's path from its source's root. Braces may list absolute paths, which have no common root."""
+    return file.relative_to(root) if file.is_relative_to(root) else file
+
+
+def find_files(key: str, source: str, reading: Reading, cache_dir: str | None) -> list[Path]:
     """Returns the files that a source names, sorted. Messages call the source by `key`."""
     path = Path(source).expanduser()
     if path.is_file():
@@ -65,7 +83,7 @@ def find_files(key: str, source: str, config: DataConfig) -> list[Path]:
     else:
         raise _missing_source(key, source)
 
-    cache_dirs = {cache_root(config.cache_dir).parent, cache_root(None).parent}
+    cache_dirs = {cache_root(cache_dir).parent, cache_root(None).parent}
     unsorted: set[Path] = set()
     for match in matches:
         unsorted.update(_walk(match, cache_dirs, ancestors=set()))
@@ -75,7 +93,7 @@ def find_files(key: str, source: str, config: DataConfig) -> list[Path]:
         if file.name == "features.json" and is_prepared(file.parent):
             raise InputError(f"{key} {source!r} holds a prepared data set; name its own folder, {str(file.parent)!r}")
     files = [file for file in files if not _is_dataset_card(file)]
-    files = _of_one_kind(key, source, files, config)
+    files = _of_one_kind(key, source, files, reading)
     if not files:
         raise Absent(f"{key} {source!r} holds no files")
     return files
@@ -168,7 +186,7 @@ def _saved_dataset_files(folder: Path) -> list[Path] | None:
         if splits_file.is_file():
             splits = json.loads(splits_file.read_bytes())["splits"]
             if "train" in splits:
-                return [folder / "train"]
+                return [folder / split for split in splits if split in SPLIT_OF_WORD]
             if len(splits) == 1:
                 return [folder / splits[0]]
             raise InputError(f"{folder} has the splits {', '.join(splits)}; name the folder of one")
@@ -189,13 +207,13 @@ def _is_dataset_card(path: Path) -> bool:
     return attributes.is_file() and b"filter=lfs" in attributes.read_bytes()
 
 
-def _of_one_kind(key: str, source: str, files: list[Path], config: DataConfig) -> list[Path]:
+def _of_one_kind(key: str, source: str, files: list[Path], reading: Reading) -> list[Path]:
     """Refuses a mix of plain text, records and tokens. A README or a licence is left out, except among plain text."""
-    data_files = [file for file in files if not _METADATA_NAME.fullmatch(file.name)]
-    lenient_config = config.replace(text_field=None)
+    data_files = [file for file in files if not METADATA_NAME.fullmatch(file.name)]
+    lenient_reading = reading.with_field(None)
     example_by_kind: dict[str, Path] = {}
     for file in data_files:
-        example_by_kind.setdefault(_kind_of(file, lenient_config), file)
+        example_by_kind.setdefault(_kind_of(file, lenient_reading), file)
 
     if len(example_by_kind) > 1:
         example = example_by_kind.get("tokens") or example_by_kind["records"]
@@ -205,15 +223,15 @@ def _of_one_kind(key: str, source: str, files: list[Path], config: DataConfig) -
         kinds = " and ".join(f"{kind} ({file.name})" for kind, file in example_by_kind.items())
         raise InputError(
             f"{key} {source!r} mixes {kinds}; choose one kind with a glob such as {pattern!r}, "
-            "or read all as plain text with data.format=text"
+            f"or read all as plain text with {reading.section}.format=text"
         )
     if "records" in example_by_kind or "tokens" in example_by_kind:
         return data_files
     return files
 
 
-def _kind_of(file: Path, config: DataConfig) -> str:
-    file_format = format_of(file, config)
+def _kind_of(file: Path, reading: Reading) -> str:
+    file_format = format_of(file, reading)
     if file_format == "text":
         return "plain text"
     if file_format in TOKEN_FORMATS:

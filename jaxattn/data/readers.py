@@ -1,7 +1,7 @@
 """Reads the documents in one file, by its format."""
 
+import codecs
 import contextlib
-import csv
 import io
 import itertools
 import json
@@ -15,15 +15,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxattn.config.data import DataConfig, Format
+from jaxattn.config.data import Format
 from jaxattn.data import compression
-from jaxattn.data.records import field_of, no_text, text_of
+from jaxattn.data.json_layouts import records_in
+from jaxattn.data.reading import Reading
+from jaxattn.data.records import Conversation, Records, field_in, no_text, text_of
+from jaxattn.data.tables import table_records
 from jaxattn.errors import InputError
 
 # A document comes in chunks, so that a huge one is never in memory whole. A token file's chunks are arrays of ids.
-Document = Iterable[str] | Iterable[np.ndarray]
-# Each record comes after its place in the file, which messages name.
-Records = Iterator[tuple[str, Any]]
+Document = Iterable[str | Conversation] | Iterable[np.ndarray]
 
 TOKEN_FORMATS = ("bin", "npy")
 
@@ -38,8 +39,10 @@ _EXTENSIONS: dict[Format, tuple[str, ...]] = {
     "bin": (".bin",),
     "npy": (".npy",),
 }
-_ARCHIVE_EXTENSIONS = (".tar", ".tgz", ".zip")
+_ARCHIVE_EXTENSIONS = (".tar", ".tgz", ".tbz2", ".txz", ".zip", ".7z", ".rar", ".npz")
+_WORKBOOK_EXTENSIONS = (".xlsx", ".xls", ".ods")
 _CHUNK = 1 << 20
+_MOST_CHUNKS_TO_CHECK = 256
 # llm.c starts a token file with 256 int32s: one of these magic numbers, a version and the count of tokens.
 _HEADER_DTYPES = {20240520: "uint16", 20240801: "uint32"}
 _HEADER_BYTES = 1024
@@ -50,50 +53,53 @@ class WrongEncoding(InputError):
     """A file is not text in `data.encoding`. The caller adds the remedy, which depends on what else is read."""
 
 
-def format_of(path: Path, config: DataConfig) -> Format:
+def format_of(path: Path, reading: Reading) -> Format:
     """Returns `data.format` if it is set, and otherwise the format that the extension beneath any compression names."""
-    if config.format:
-        return config.format
+    if reading.format:
+        return reading.format
     uncompressed = path.with_suffix("") if compression.is_compressed(path) else path
     extensions = [suffix.lower() for suffix in uncompressed.suffixes]
     last_extension = extensions[-1] if extensions else ""
 
-    file_format = _format_named_by(last_extension)
+    file_format = format_named_by(last_extension)
     if file_format:
         return file_format
     if last_extension in _ARCHIVE_EXTENSIONS:
         raise InputError(f"{path} is an archive; unpack it, and name the folder")
-    name_suggests_records = any(_format_named_by(extension) not in (None, "text") for extension in extensions)
-    if config.text_field or name_suggests_records:
-        raise InputError(f"{path} may hold records, but its name doesn't say how; set data.format, as to jsonl or text")
+    if last_extension in _WORKBOOK_EXTENSIONS:
+        raise InputError(f"{path} is a workbook; save its sheet as CSV")
+    name_suggests_records = any(format_named_by(extension) not in (None, "text") for extension in extensions)
+    if reading.text_field or name_suggests_records:
+        raise InputError(
+            f"{path} may hold records, but its name doesn't say how; set {reading.section}.format, as to jsonl or text"
+        )
     return "text"
 
 
-def _format_named_by(extension: str) -> Format | None:
+def format_named_by(extension: str) -> Format | None:
     for file_format, extensions in _EXTENSIONS.items():
         if extension in extensions:
             return file_format
     return None
 
 
-def file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
+def file_documents(path: Path, reading: Reading) -> Iterator[Document]:
     """Yields the file's documents. Read each to its end before taking the next."""
-    file_format = format_of(path, config)
+    file_format = format_of(path, reading)
     with _naming_errors(path), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
 
     if file_format == "text":
-        numbered_chunks = _separated(_read(_text_chunks, path, config), config.separator)
+        numbered_chunks = _separated(_read(_text_chunks, path, reading), reading.separator)
         for _, document in itertools.groupby(numbered_chunks, key=operator.itemgetter(0)):
             yield (chunk for _, chunk in document)
     elif file_format == "bin":
-        yield _read(_bin_chunks, path, config)
+        yield _read(_bin_chunks, path, reading)
     elif file_format == "npy":
-        yield from _read(_npy_documents, path, config)
+        yield from _read(_npy_documents, path, reading)
     else:
-        for place, record in _read(_RECORD_READERS[file_format], path, config):
-            yield [text_of(record, place, config)]
+        yield from _read(_record_documents, path, reading)
 
 
 @contextlib.contextmanager
@@ -105,12 +111,23 @@ def _naming_errors(path: Path) -> Iterator[None]:
         raise InputError(f"{path} can't be read: {error}") from None
 
 
-def _read[T](
-    reader: Callable[[IO[bytes], Path, DataConfig], Iterator[T]], path: Path, config: DataConfig
-) -> Iterator[T]:
+def _read[T](reader: Callable[[IO[bytes], Path, Reading], Iterator[T]], path: Path, reading: Reading) -> Iterator[T]:
     """Opens and decompresses the file, and yields what `reader` makes of it."""
-    with _naming_errors(path), compression.open_bytes(path) as file:
-        yield from reader(file, path, config)
+    with _naming_errors(path):
+        try:
+            with compression.open_bytes(path) as file:
+                yield from reader(file, path, reading)
+        except InputError:
+            _check_compression(path)
+            raise
+
+
+def _check_compression(path: Path) -> None:
+    """Fails if a compressed file is damaged. Damage first shows as nonsense, since the checksum follows the data."""
+    if compression.is_compressed(path):
+        with compression.open_bytes(path) as file:
+            for _ in range(_MOST_CHUNKS_TO_CHECK):
+                file.read(_CHUNK)
 
 
 @contextlib.contextmanager
@@ -150,12 +167,12 @@ def _decoded(file: IO[bytes], path: Path, encoding: str, read: Callable[[IO[str]
         raise WrongEncoding(f"{path}, line {line}: not {encoding} text") from None
 
 
-def _lines(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[str]:
-    return _decoded(file, path, config.encoding, lambda text: text.readline())
+def _lines(file: IO[bytes], path: Path, reading: Reading) -> Iterator[str]:
+    return _decoded(file, path, reading.encoding, lambda text: text.readline())
 
 
-def _text_chunks(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[str]:
-    return _decoded(file, path, config.encoding, lambda text: text.read(_CHUNK))
+def _text_chunks(file: IO[bytes], path: Path, reading: Reading) -> Iterator[str]:
+    return _decoded(file, path, reading.encoding, lambda text: text.read(_CHUNK))
 
 
 def _separated(chunks: Iterator[str], separator: str | None) -> Iterator[tuple[int, str]]:
@@ -193,23 +210,43 @@ def _separated(chunks: Iterator[str], separator: str | None) -> Iterator[tuple[i
 # Records
 
 
-def _json_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    """Reads an object from each line. A `.json` file may instead be one value, which its first line shows."""
-    lines = _lines(file, path, config)
-    may_be_one_value = format_of(path, config) == "json"
+def _record_documents(file: IO[bytes], path: Path, reading: Reading) -> Iterator[Document]:
+    read_records = _RECORD_READERS[format_of(path, reading)]
+    for place, record in read_records(file, path, reading):
+        yield [text_of(record, place, reading)]
+
+
+def _json_records(file: IO[bytes], path: Path, reading: Reading) -> Records:
+    """Reads a record from each line. If the file is one value, that holds the records."""
+    is_json_lines = format_of(path, reading) == "jsonl"
+    values = _json_values(_lines(file, path, reading), path, may_span_lines=not is_json_lines)
+    first_values = list(itertools.islice(values, 2))
+    if len(first_values) != 1:
+        yield from itertools.chain(first_values, values)
+        return
+
+    ((place, value),) = first_values
+    records = [value]
+    if isinstance(value, dict):
+        records = records_in(value, str(path), reading, is_a_line=is_json_lines)
+    elif isinstance(value, list) and not is_json_lines:
+        records = value
+    for number, record in enumerate(records, 1):
+        yield place if record is value else f"{path}, record {number}", record
+
+
+def _json_values(lines: Iterator[str], path: Path, *, may_span_lines: bool) -> Records:
+    """Yields the value on each line, or the one that spans them all, which the first line shows."""
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
         if not line or line.isspace():
             continue
-        if may_be_one_value and not _may_be_one_object(line):
-            rule = "it must be an array of objects, or one object a line"
-            value = _parse_json(line + "".join(lines), path, number, rule)
-            records = value if isinstance(value, list) else [value]
-            for record_number, record in enumerate(records, 1):
-                yield f"{path}, record {record_number}", record
+        if may_span_lines and not _may_be_one_object(line):
+            rule = "it must be one array or object, or one object a line"
+            yield str(path), _parse_json(line + "".join(lines), path, number, rule)
         else:
             yield f"{path}, line {number}", _parse_json(line.rstrip("\n"), path, number, "each line must be one object")
-        may_be_one_value = False
+        may_span_lines = False
 
 
 def _may_be_one_object(line: str) -> bool:
@@ -225,68 +262,40 @@ def _parse_json(text: str, path: Path, first_line: int, rule: str) -> Any:
         raise InputError(f"{path}, line {first_line}: not JSON ({error}); {rule}") from None
 
 
-def _table_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    """Reads CSV or TSV with Python's reader, which unlike Arrow's can refuse a stray quote."""
-    file_format = format_of(path, config)
-    field = field_of(config)
-    lines = _lines(file, path, config)
-    header_line = next((line for line in lines if line.strip()), "")
-    csv.field_size_limit(2**31 - 1)
-
-    # Where a comma is the decimal mark, spreadsheets save with semicolons. The right delimiter finds the column.
-    delimiters = ",;\t" if file_format == "csv" else "\t"
-    fitting = [delimiter for delimiter in delimiters if field in _cells(header_line, delimiter)]
-    delimiter = fitting[0] if fitting else max(delimiters, key=header_line.count)
-    quoting: Any = csv.QUOTE_NONE if file_format == "unquoted-tsv" else csv.QUOTE_MINIMAL
-    rows = csv.reader(itertools.chain([header_line], lines), delimiter=delimiter, quoting=quoting, strict=True)
-    try:
-        header = next(rows)
-        if header and not fitting:
-            raise no_text(str(path), config, f"columns: {', '.join(header)}")
-        if header.count(field) > 1:
-            raise InputError(f"{path} has several columns named {field!r}; rename all but one")
-        for row in rows:
-            if not row:
-                continue
-            if len(row) != len(header):
-                raise csv.Error(f"{len(row)} fields under a header of {len(header)}")
-            yield f"{path}, line {rows.line_num}", dict(zip(header, row, strict=True))
-    except csv.Error as error:
-        message = f"{path}, line {rows.line_num}: not {file_format.upper()} ({error})"
-        if file_format == "tsv":
-            message += "; if its quotes are only text, set data.format=unquoted-tsv"
-        raise InputError(message) from None
+def _table_records(file: IO[bytes], path: Path, reading: Reading) -> Records:
+    """Reads CSV or TSV. Spreadsheets also save those as UTF-16, which a byte-order mark then announces."""
+    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with compression.open_bytes(path) as from_the_start:
+        lines = _decoded(from_the_start, path, "utf-16" if is_utf16 else reading.encoding, lambda text: text.readline())
+        yield from table_records(lines, path, format_of(path, reading), reading)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter))
-
-
-def _columnar_records(file: IO[bytes], path: Path, config: DataConfig) -> Records:
-    """Reads the text's column, and no other, of a Parquet or Arrow file."""
+def _columnar_records(file: IO[bytes], path: Path, reading: Reading) -> Records:
+    """Reads the text's columns, and no others, of a Parquet or Arrow file."""
     import pyarrow
 
-    file_format = format_of(path, config)
+    file_format = format_of(path, reading)
     read_batches = _parquet_batches if file_format == "parquet" else _arrow_batches
     with _seekable(file, path) as file:
         try:
-            records = itertools.chain.from_iterable(batch.to_pylist() for batch in read_batches(file, path, config))
+            records = itertools.chain.from_iterable(batch.to_pylist() for batch in read_batches(file, path, reading))
             for number, record in enumerate(records, 1):
                 yield f"{path}, row {number}", record
-        except (pyarrow.ArrowException, UnicodeError) as error:
-            raise InputError(f"{path} can't be read as {file_format.capitalize()}: {error}") from None
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"{path} can't be read as {file_format.capitalize()}: {cause}") from None
 
 
-def _parquet_batches(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Any]:
+def _parquet_batches(file: IO[bytes], path: Path, reading: Reading) -> Iterator[Any]:
     import pyarrow.parquet
 
-    # These two settings keep a huge row group from being read whole.
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
-    column = _text_column(table.schema_arrow.names, path, config)
-    return table.iter_batches(64, columns=[column], use_threads=False)
+    # The first two settings keep a huge row group from being read whole.
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False, page_checksum_verification=True)
+    columns = _text_columns(table.schema_arrow.names, path, reading)
+    return table.iter_batches(64, columns=columns, use_threads=False)
 
 
-def _arrow_batches(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Any]:
+def _arrow_batches(file: IO[bytes], path: Path, reading: Reading) -> Iterator[Any]:
     import pyarrow.ipc
 
     is_stream = file.read(6) != b"ARROW1"  # as Hugging Face's datasets writes
@@ -298,16 +307,18 @@ def _arrow_batches(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[
         reader = pyarrow.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     for batch in batches:
-        yield batch.select([_text_column(reader.schema.names, path, config)])
+        texts = batch.select(_text_columns(reader.schema.names, path, reading))
+        texts.validate(full=True)  # the format has no checksum, and Arrow would follow a damaged offset
+        yield texts
 
 
-def _text_column(columns: list[str], path: Path, config: DataConfig) -> str:
-    """Returns the column that holds the text: the one with the field's whole name, or with its first part."""
-    field = field_of(config)
+def _text_columns(columns: list[str], path: Path, reading: Reading) -> list[str]:
+    """Returns the column with the field's whole name or its first part, and that of a conversation's tools."""
+    field = field_in(columns, reading)
     for name in (field, field.partition(".")[0]):
         if name in columns:
-            return name
-    raise no_text(str(path), config, f"columns: {', '.join(columns)}")
+            return [column for column in columns if column in (name, "tools")]
+    raise no_text(str(path), reading, f"columns: {', '.join(columns)}")
 
 
 _RECORD_READERS = {
@@ -324,13 +335,13 @@ _RECORD_READERS = {
 # Token files
 
 
-def _bin_chunks(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[np.ndarray]:
+def _bin_chunks(file: IO[bytes], path: Path, reading: Reading) -> Iterator[np.ndarray]:
     """Reads bare token ids, which may follow llm.c's header."""
     data = file.read(_CHUNK)
     magic_number = int.from_bytes(data[:4], "little")
     declared_count = int.from_bytes(data[8:12], "little")
     has_header = magic_number in _HEADER_DTYPES
-    dtype = np.dtype(_HEADER_DTYPES.get(magic_number, config.bin_dtype)).newbyteorder("<")
+    dtype = np.dtype(_HEADER_DTYPES.get(magic_number, reading.bin_dtype)).newbyteorder("<")
     if has_header:
         data = data[_HEADER_BYTES:]
 
@@ -351,13 +362,15 @@ def _bin_chunks(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[np.
         raise InputError(f"{path} {problem}: its header says {declared_count:,} tokens, and it holds {count:,}")
 
 
-def _npy_documents(file: IO[bytes], path: Path, config: DataConfig) -> Iterator[Iterator[np.ndarray]]:
+def _npy_documents(file: IO[bytes], path: Path, reading: Reading) -> Iterator[Iterator[np.ndarray]]:
     """Reads a vector or a matrix of token ids. Each row of a matrix starts a document."""
     with _seekable(file, path) as file:
         try:
             array = np.lib.format.open_memmap(file.name, "r")
         except ValueError as error:
-            raise InputError(f"{path} can't be read as NumPy ({error}); for bare ids, set data.format=bin") from None
+            raise InputError(
+                f"{path} can't be read as NumPy ({error}); for bare ids, set {reading.section}.format=bin"
+            ) from None
         if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
             raise InputError(
                 f"{path} holds {array.dtype} of shape {array.shape}, not a vector or a matrix of token ids"

@@ -1,46 +1,98 @@
 """Finds the text of one record: a JSON object, a table's row or a data set's example."""
 
+import dataclasses
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
-from jaxattn.config.data import DataConfig
+from jaxattn.data.reading import Reading, section_of
 from jaxattn.errors import InputError
 
+# Each record comes after its place in the file, which messages name.
+Records = Iterator[tuple[str, Any]]
 
-def field_of(config: DataConfig) -> str:
-    """Returns the dotted path at which a record has its text."""
-    return config.text_field or "text"
+_MOST_FIELDS_SHOWN = 20
 
 
-def text_of(record: object, place: str, config: DataConfig) -> str:
-    """Returns the record's text. A null is an empty text, and the texts of a list, such as a chat's, get a line each.
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """Holds a record's messages, which have no text until a model's chat template gives them one.
+
+    Attributes:
+        tools: The functions that the assistant may call.
+        place: Where the record is, for messages.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: Any
+    place: str
+
+    def as_json(self) -> str:
+        return json.dumps([self.messages, self.tools], ensure_ascii=False, default=str)
+
+
+def is_conversation(value: object) -> bool:
+    """Says whether a value is a list of messages."""
+    return isinstance(value, list) and any(
+        isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value
+    )
+
+
+def field_in(keys: Container[str], reading: Reading) -> str:
+    """Returns the field to read of a record with these keys. The default is `text`, or failing that, `messages`."""
+    if reading.text_field is None and "text" not in keys and "messages" in keys:
+        return "messages"
+    return reading.field
+
+
+def text_of(record: object, place: str, reading: Reading) -> str | Conversation:
+    """Returns the record's text or its messages. A null is an empty text, and the texts of a list get a line each.
 
     Args:
         place: Where the record is, for messages.
     """
-    field = field_of(config)
     if not isinstance(record, dict):
-        raise InputError(f"{place}: not an object, such as {json.dumps({field: '...'})}")
-    values = list(_values_at(record, field))
-    if not values or not all(isinstance(value, str | bytes | None) for value in values):
-        raise no_text(place, config, _describe_fields(record))
-
+        raise InputError(f"{place}: not an object, such as {json.dumps({reading.field: '...'})}")
+    values = list(_values_at(record, field_in(record, reading)))
     try:
+        if is_conversation(values):
+            conversation = Conversation(values, _tools(record, place), place)
+            conversation.as_json().encode()
+            return conversation
+        if not values or not all(isinstance(value, str | bytes | None) for value in values):
+            raise no_text(place, reading, _describe_fields(record))
         lines = []
         for value in values:
             if value:
-                lines.append(value.decode(config.encoding) if isinstance(value, bytes) else value)
+                lines.append(value.decode(reading.encoding) if isinstance(value, bytes) else value)
         text = "\n".join(lines)
         text.encode()  # JSON can spell half of a surrogate pair, which UTF-8 can't
     except UnicodeError as error:
-        raise InputError(f"{place}: broken text ({error}); mend it, or set data.encoding") from None
+        raise InputError(f"{place}: broken text ({error}); mend it, or set {reading.section}.encoding") from None
     return text
 
 
-def no_text(place: str, config: DataConfig, choices: str) -> InputError:
+def _tools(record: dict[str, Any], place: str) -> Any:
+    """Returns the tools of a conversation. A table keeps them as JSON, since each has fields of its own."""
+    tools = record.get("tools") or None
+    try:
+        return json.loads(tools) if isinstance(tools, str) else tools
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}: its tools are not JSON ({error.msg})") from None
+
+
+def no_text(place: str, reading: Reading, choices: str) -> InputError:
     """Returns the error for a text field that the data lacks."""
-    return InputError(f"{place}: no text in {field_of(config)!r}; set data.text_field ({choices})")
+    return InputError(f"{place}: no text in {reading.field!r}; set {reading.section}.text_field ({choices})")
+
+
+def no_chat_template(key: str) -> InputError:
+    """Returns the error for conversations in the source under `key`, if the tokenizer can't give them a text."""
+    return InputError(
+        f"{key} holds conversations, but the tokenizer has no chat template; use a published model that has one, "
+        f"or read each turn as a line of plain text with {section_of(key)}.text_field=messages.content"
+    )
 
 
 def _values_at(value: Any, path: str) -> Iterator[Any]:
@@ -67,19 +119,21 @@ def _values_at(value: Any, path: str) -> Iterator[Any]:
 
 def _describe_fields(record: dict[str, Any]) -> str:
     """Lists what the user could choose as the text field."""
-    text_fields = ", ".join(dict.fromkeys(_text_fields(record)))
+    text_fields = ", ".join(itertools.islice(dict.fromkeys(_text_fields(record)), _MOST_FIELDS_SHOWN))
     if text_fields:
         return f"text fields: {text_fields}"
-    return f"keys, none with text: {', '.join(record)}"
+    return f"keys, none with text: {', '.join(itertools.islice(record, _MOST_FIELDS_SHOWN))}"
 
 
 def _text_fields(value: Any, path: str = "") -> Iterator[str]:
     """Yields the dotted path of every text inside a value."""
     if isinstance(value, str | bytes):
         yield path.removeprefix(".")
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and not all(map(str.isdecimal, value)):
         for key, item in value.items():
             yield from _text_fields(item, f"{path}.{key}")
-    elif isinstance(value, list):
-        for item in value:
+    elif isinstance(value, list | dict):  # an object whose keys are numbers is a column, as pandas writes one
+        if is_conversation(value):
+            yield path.removeprefix(".")
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _text_fields(item, path)

@@ -1,14 +1,17 @@
 """Reads a prepared tensorflow-datasets set. Nothing is downloaded or prepared, and TensorFlow isn't needed."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxattn.config.data import DataConfig
+import google_crc32c
+
 from jaxattn.data.readers import Document
+from jaxattn.data.reading import Reading
 from jaxattn.data.records import text_of
 from jaxattn.errors import Absent, InputError, unknown
 
@@ -26,7 +29,7 @@ def name_and_split(source: str) -> tuple[str, str]:
     return name, split
 
 
-def open_prepared(key: str, source: str, config: DataConfig) -> tuple[Path, Callable[[], Iterator[Document]]]:
+def open_prepared(key: str, source: str, reading: Reading) -> tuple[Path, Callable[[], Iterator[Document]]]:
     """Returns the data set's folder, and a function that reads the documents of the split."""
     name, split = name_and_split(source)
     builder = _builder(key, name)
@@ -36,13 +39,13 @@ def open_prepared(key: str, source: str, config: DataConfig) -> tuple[Path, Call
         raise InputError(f"{key}: {name!r} is in {file_format} files; prepare it again as one of {', '.join(_READERS)}")
 
     def documents() -> Iterator[Document]:
-        utf8_config = config.replace(encoding="utf-8")
+        as_utf8 = dataclasses.replace(reading, encoding="utf-8")
         number = 0
         for shard in shards:
             try:
                 for serialised in _shard_records(shard, file_format):
                     record = builder.info.features.deserialize_example_np(serialised)
-                    yield [text_of(record, f"{name}, record {number}", utf8_config)]
+                    yield [text_of(record, f"{name}, record {number}", as_utf8)]
                     number += 1
             except InputError:
                 raise
@@ -96,22 +99,28 @@ def _array_records(path: str) -> Iterator[bytes]:
 def _parquet_records(path: str) -> Iterator[bytes]:
     import pyarrow.parquet
 
-    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(64):
+    for batch in pyarrow.parquet.ParquetFile(path, page_checksum_verification=True).iter_batches(64):
         yield from batch.column(0).to_pylist()
 
 
 def _tf_records(path: str) -> Iterator[bytes]:
     """Reads a TFRecord file. A record is 8 bytes of length, 4 of checksum, the data, and 4 more of checksum."""
     with Path(path).open("rb") as file:
-        while True:
-            header = file.read(12)
-            if len(header) < 12:
-                return
-            length = int.from_bytes(header[:8], "little")
-            data = file.read(min(length, 1 << 31))  # a damaged length could ask for any amount of memory
-            checksum = file.read(4)
-            if len(checksum) == 4:
-                yield data
+        while header := file.read(12):
+            length = _checked(header[:8], header[8:])
+            data = file.read(int.from_bytes(length, "little"))
+            yield _checked(data, file.read(4))
+
+
+def _checked(data: bytes, checksum: bytes) -> bytes:
+    """Returns the data if it has that checksum, which is its CRC-32C, rotated by 15 bits, plus a constant."""
+    if len(checksum) < 4:
+        raise EOFError("it is cut short")
+    crc = google_crc32c.value(data)
+    rotated = (crc >> 15) | (crc << 17)
+    if (rotated + 0xA282EAD8) % 2**32 != int.from_bytes(checksum, "little"):
+        raise OSError("a record fails its checksum")
+    return data
 
 
 _READERS = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tf_records}

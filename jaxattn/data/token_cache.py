@@ -16,6 +16,7 @@ from jaxtyping import Bool, Int, UInt64
 
 from jaxattn.config.data import DataConfig
 from jaxattn.data.chunking import Piece, pieces
+from jaxattn.data.conversations import rendered
 from jaxattn.data.sources import Part
 from jaxattn.data.store import cache_root, cached_folder, digest_of
 from jaxattn.data.token_files import TokenFiles
@@ -153,6 +154,9 @@ class _Notes:
 
 def tokenised(key: str, parts: list[Part], tokenizer: Tokenizer, config: DataConfig) -> Stream:
     """Returns the parts' tokens from the cache, and first puts them there if need be. Messages call them by `key`."""
+    if parts[0].prepared_from:
+        log.info("%s is not here, so its text is what was prepared from %s", key, parts[0].prepared_from)
+    parts = [rendered(key, part, tokenizer) for part in parts]
     size = sum(part.size for part in parts)
     digest = digest_of(tokenizer.json, *(part.digest for part in parts))
     folder_name = digest

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import gzip
 import io
 import json
 import lzma
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from jaxattn.data import readers
 from jaxattn.data.compression import zstd
+from jaxattn.errors import InputError
 from tests.data.test_sources import parquet, refusal
 from tests.data.texts import TEXTS, json_lines, prose, read, write
 
@@ -68,6 +70,116 @@ def test_each_record_is_a_document(tmp_path, name, content):
     assert read(write(tmp_path / name, content), text_field="body") == BODIES
 
 
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        'ID,Text\n1,"one, two"\n2,three\n',
+        'id, text\n1, "one, two"\n2, three\n',
+        '"id", "TEXT"\n1, "one, two"\n2, "three"',
+        "text ;id\none, two;1\nthree;2\n",
+        ' \n,,\nid,text\n1,"one, two"\n   \n\t\n,\n2,three\n \n',
+        'text\n"one, two"\n  \nthree\n',
+        "\ufeffsep=|\r\nid|text\r\n1|one, two\r\n2|three\r\n",
+        '"sep=;"\nid;text\n1;one, two\n2;three\n',
+        'id,text\n1,"one, two",\n2,three,,\n',
+        'id,text,,\n1,"one, two"\n2,three,,\n',
+        ',Text,text\n0,no,"one, two"\n1,no,three\n',
+        "\ufeffid\ttext\r\n1\tone, two\r\n2\tthree\r\n".encode("utf-16-le"),
+        '\ufeffid,text\r1,"one, two"\r2,three'.encode("utf-16-be"),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, suffix, content):
+    data = content.encode() if isinstance(content, str) else content
+    path = write(tmp_path / f"a.{suffix}", gzip.compress(data) if suffix == "csv.gz" else data)
+    assert read(path) == ["one, two", "three"]
+
+
+def test_an_unclear_table_is_refused_at_its_own_line(tmp_path):
+    assert "several columns named 'text'" in refusal(write(tmp_path / "a.csv", "Text,TEXT\na,b\n"))
+    assert "line 5: not CSV (1 fields" in refusal(write(tmp_path / "a.csv", "sep=,\n\nid,text\n1,a\n2\n"))
+    assert "save its sheet as CSV" in refusal(write(tmp_path / "a.xlsx", b"PK"))
+
+
+RECORDS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
+
+
+@pytest.mark.parametrize("name, indent", [("a.json", None), ("a.json", 2), ("a.jsonl", None)])
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"data": RECORDS},
+        {"schema": {"fields": [{"name": "text", "type": "string"}]}, "data": RECORDS},
+        {"id": [1, 2], "text": ["one", "two"]},
+        {"id": {"0": 1, "1": 2}, "text": {"0": "one", "1": "two"}},
+        {"first": RECORDS[0], "second": RECORDS[1]},
+        {"columns": ["id", "text"], "index": [0, 1], "data": [[1, "one"], [2, "two"]]},
+    ],
+    ids=["wrapped", "table", "list", "columns", "index", "split"],
+)
+def test_json_that_wraps_its_records_or_is_a_table(tmp_path, name, indent, value):
+    assert read(write(tmp_path / name, json.dumps(value, indent=indent))) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    "value, field, texts",
+    [
+        ({"data": RECORDS}, "data.text", ["one", "two"]),
+        ({"count": 2, "result": {"next": None, "items": RECORDS}}, "result.items.text", ["one", "two"]),
+        ({"meta": {"0": RECORDS[0], "1": RECORDS[1]}}, "meta.text", ["one", "two"]),
+        ({"count": 2, "by_id": {"a": RECORDS[0], "b": RECORDS[1]}}, "by_id.text", ["one", "two"]),
+        ({"messages": [CHAT[0]["messages"]] * 2}, "messages.content", ["one\ntwo"] * 2),
+        ({"title": "t", "text": "one", "comments": RECORDS}, "text", ["one"]),
+        (CHAT[0], "messages.content", ["one\ntwo"]),
+    ],
+)
+def test_a_field_leads_to_the_records_of_a_json_file(tmp_path, value, field, texts):
+    assert read(write(tmp_path / "a.json", json.dumps(value)), text_field=field) == texts
+
+
+@pytest.mark.parametrize(
+    "value, message",
+    [
+        ({"title": "t", "text": ["one", "two"]}, "may be as many documents or the lines of one"),
+        ({"train": RECORDS, "test": RECORDS}, "records under train and test; choose with data.text_field=train.text"),
+        ({"id": {"0": 1, "1": 2}, "body": {"0": "one", "1": "two"}}, "(text fields: body)"),
+        ({"0": {"body": "one"}, "1": {"body": "two"}}, "(text fields: body)"),
+        ({"columns": ["id", "text"], "data": [[1]]}, "must name each field of a row once"),
+    ],
+)
+def test_unclear_json_is_refused(tmp_path, value, message):
+    assert message in refusal(write(tmp_path / "a.json", json.dumps(value)))
+
+
+def test_a_parquet_page_must_pass_its_checksum(tmp_path):
+    file = io.BytesIO()
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["sound text"]}), file, **options)
+    assert read(write(tmp_path / "a.parquet", file.getvalue())) == ["sound text"]
+    assert "checksum" in refusal(write(tmp_path / "a.parquet", file.getvalue().replace(b"sound", b"wound")))
+
+
+@pytest.mark.parametrize(
+    "suffix, compress",
+    [
+        ("gz", lambda data: gzip.compress(data, 0)),
+        ("xz", lzma.compress),
+        ("bz2", bz2.compress),
+        ("zst", lambda data: zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})),
+    ],
+)
+def test_no_flipped_bit_of_a_compressed_file_changes_its_text(tmp_path, suffix, compress):
+    data = compress(json_lines(TEXTS).encode())
+    path = tmp_path / f"a.jsonl.{suffix}"
+    for place in range(16, len(data) - 2, 5):
+        write(path, data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        try:
+            assert read(path) == TEXTS  # the bit was unused
+        except InputError as error:
+            assert "can't be read" in str(error)
+    assert "cut short" in refusal(write(path, b""))
+
+
 def test_a_stray_quote_in_a_table_is_refused_with_the_key_that_settles_it(tmp_path):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Oh," she said\n2\ttwo\n')
     assert "line 2: not TSV" in refusal(path) and "data.format=unquoted-tsv" in refusal(path)
@@ -89,7 +201,7 @@ def test_a_dotted_field_reaches_into_objects_and_lists(tmp_path, kind):
     path = write(tmp_path / f"a.{kind}", content)
     fields = ["meta.title", "messages.content", "messages.1.content"]
     assert [read(path, text_field=field) for field in fields] == [["t"], ["one\ntwo"], ["two"]]
-    assert "text fields: messages.role, messages.content" in refusal(path, text_field="messages")
+    assert "text fields: messages, messages.role, messages.content" in refusal(path, text_field="messages.text")
 
 
 def test_a_saved_data_set_gives_its_own_files_of_its_training_split(tmp_path):

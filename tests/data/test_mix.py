@@ -11,6 +11,7 @@ from jaxattn.config.data import DataConfig
 from jaxattn.config.train import StepConfig
 from jaxattn.data.batches import apportion
 from jaxattn.data.corpus import load_corpus
+from jaxattn.data.sources import training_sources
 from jaxattn.errors import InputError
 
 
@@ -34,6 +35,17 @@ def test_weights_are_shares_of_the_tokens_and_no_sequence_repeats_within_a_pass(
     assert (targets[:, 0] < ord("x")).mean() == 0.75
     np.testing.assert_array_equal(sequences.of_step(0, 17, 3), numbers[51:54])
     np.testing.assert_array_equal(sequences.position_counts(numbers), np.bincount(sequences.positions(numbers)))
+
+
+def test_each_file_of_a_mix_is_read_a_fixed_number_of_times(mix, tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr("jaxattn.data.sources.file_documents", lambda path, _: opened.append(path) or [[path.name]])
+    sources = {str(number): {"source": f"{number}.txt", "test": f"held-{number}.txt"} for number in range(10)}
+    for source in sources.values():
+        for name in source.values():
+            (tmp_path / name).touch()
+    training_sources(DataConfig.parse({"mix": sources}))
+    assert len(opened) == len(set(opened)) == 20
 
 
 def test_one_more_sequence_adds_one_to_one_source():
@@ -64,12 +76,33 @@ def test_what_one_source_holds_out_is_not_scored_if_another_trains_on_it(mix):
         ({"source": "web.jsonl"}, "both name the text"),
         ({"mix": {"a": {"source": "web.jsonl", "weight": 0}}}, "weight above 0"),
         ({"mix": {"a": {"source": "web.jsonl", "min_tokens": 31}}}, "longest document has 30 tokens"),
+        ({"mix": {"a": {"source": "web.jsonl", "encoding": "utf-9"}}}, r"mix\.a\.encoding: 'utf-9' is not"),
         ({"mix": {"a": {"source": "wbe.jsonl"}}}, r"data\.mix\.a\.source .* does not exist"),
     ],
 )
 def test_a_wrong_mix_is_refused(mix, change, message):
     with pytest.raises(InputError, match=message):
         load_corpus(DataConfig.parse(mix | change))
+
+
+@pytest.mark.parametrize("role", ["source", "test"])
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        ("a.jsonl", b'{"body": "a"}', "text_field"),
+        ("a.csv", b"id,body\n1,a", "text_field"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "text_field"),
+        ("a.jsonl.00", b"{}", "format"),
+        ("a.tsv", b'text\n"a" b', "format"),
+        ("a.npy", b"a\0" * 9, "format"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "encoding"),
+    ],
+)
+def test_an_error_names_the_keys_of_its_own_source(mix, tmp_path, role, name, content, key):
+    (tmp_path / name).write_bytes(content)
+    mix["mix"]["web"][role] = name
+    with pytest.raises(InputError, match=rf"data\.mix\.web\.{key}"):
+        load_corpus(DataConfig.parse(mix))
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe:320"])

@@ -138,6 +138,23 @@ def test_a_split_means_what_it_does_in_tensorflow_datasets(tmp_path, form):
         assert read(f"{own}@{split}") == expected
 
 
+@pytest.mark.parametrize("form", ["array_record", "parquet", "tfrecord"])
+def test_a_record_must_pass_its_checksum(tmp_path, form):
+    folder = prepare(tmp_path, TRAIN[:20], form.replace("tfrecord", "parquet"))
+    if form == "tfrecord":
+        as_tfrecord(folder)
+    shard = next(folder.glob("*-train.*"))
+    if form == "parquet":
+        options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(shard), shard, **options)
+    assert len(read(folder)) == 20
+    data = shard.read_bytes()
+    assert b"ocum" in data
+    shard.write_bytes(data.replace(b"ocum", b"ocun", 1))
+    with pytest.raises(InputError, match=r"can't be read: .*(checksum|hash)"):
+        read(folder)
+
+
 def test_without_array_record_there_is_one_line_with_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
     with pytest.raises(InputError, match=r"needs the package array_record.*file_format='parquet'$"):
