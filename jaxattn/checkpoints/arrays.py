@@ -1,11 +1,13 @@
-"""Orbax checkpoints: written in the background, visible only once they are whole, and checked when read."""
+"""Orbax checkpoints: written and read back in the background, and checked whenever they are read."""
 
 import contextlib
 import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Container, Iterator
+import math
+from collections.abc import Container
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ from jaxattn.runtime.files import AnyPath, read_json
 Checksums = dict[str, list[int]]
 
 _LONGEST_CAUSE = 300  # characters
+_BYTES_READ_AT_ONCE = 1 << 29  # by a check, unless one array is larger
+_TRIAL = ".trial-checkpoint"
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,14 @@ logging.getLogger("absl").addFilter(_is_not_orbax_traceback)
 
 class Damaged(RunError):
     """A checkpoint can't be read, or its arrays are not those that were saved."""
+
+
+class SaveFailed(RunError):
+    """A checkpoint can't be written, or can't be read back."""
+
+    def __init__(self, folder: epath.Path, cause: str) -> None:
+        super().__init__(f"saving a checkpoint in {folder} failed; earlier ones are whole ({cause})")
+        self.cause = cause
 
 
 class Checkpoints:
@@ -88,28 +100,42 @@ class Checkpoints:
 
     def restore(self, step: int, **shapes: PyTree) -> dict[str, Any]:
         """Returns the named trees of one step, with the shapes and shardings that are given for them."""
+        path = self.folder / str(step)
+        trees = {}
+        cause = None
+        try:
+            stored = _read_checksums(path)
+            for name, tree in shapes.items():
+                with with_index(path / name) as readable:
+                    trees[name] = ocp.StandardCheckpointHandler().restore(readable, args=ocp.args.StandardRestore(tree))
+        except Exception as error:  # orbax passes on whatever its storage raises
+            cause = _one_line(error)
+        # If any host finds them damaged, every host raises.
+        if hosts.all_reduce_max(cause is not None):
+            cause = cause or "another host can't read it"
+            raise Damaged(f"{path} is damaged ({cause})")
 
-        def read_tree(name: str, path: epath.Path) -> PyTree:
-            return ocp.StandardCheckpointHandler().restore(path, args=ocp.args.StandardRestore(shapes[name]))
-
-        return self._read_and_check(step, list(shapes), read_tree)
+        differ = any(sums != stored.get(name, []) for name, sums in checksums(trees).items())
+        if hosts.all_reduce_max(differ):
+            raise Damaged(f"{path} is damaged (its checksums differ)")
+        return trees
 
     def problem(self, step: int, *names: str) -> str | None:
         """Returns what is wrong with the named trees of a checkpoint, or with any if none is named, or else None.
 
-        It needs no model, and no device.
+        It needs no model, no device and little memory. One host may call it without the others.
         """
-
-        def read_tree(name: str, path: epath.Path) -> PyTree:
-            handler = ocp.PyTreeCheckpointHandler()
-            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), handler.metadata(path).tree)
-            return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-
+        path = self.folder / str(step)
         try:
-            # Read without its classes, a tree has its leaves in another order.
-            self._read_and_check(step, list(names), read_tree, in_any_order=True)
-        except Damaged as error:
-            return str(error)
+            stored = _read_checksums(path)
+            for name in names or stored:
+                with with_index(path / name) as readable:
+                    sums = _checksums_of_saved(readable)
+                # Read without its classes, a tree has its leaves in another order.
+                if sorted(sums) != sorted(stored.get(name, [])):
+                    return f"{path} is damaged (its checksums differ)"
+        except Exception as error:  # orbax passes on whatever its storage raises
+            return f"{path} is damaged ({_one_line(error)})"
         return None
 
     def weights_digest(self, step: int) -> str:
@@ -129,31 +155,9 @@ class Checkpoints:
             raise Damaged(f"{path} is damaged (it has no checksums for its weights)")
         return hashlib.sha256(json.dumps(stored["weights"]).encode()).hexdigest()
 
-    def _read_and_check(
-        self, step: int, names: list[str], read_tree: Callable[[str, epath.Path], PyTree], in_any_order: bool = False
-    ) -> dict[str, Any]:
-        """Returns the named trees, or all if none is named. If any host finds them damaged, every host raises."""
-        path = self.folder / str(step)
-        trees = {}
-        cause = None
-        try:
-            stored = _read_checksums(path)
-            for name in names or stored:
-                with with_index(path / name) as readable:
-                    trees[name] = read_tree(name, readable)
-        except Exception as error:  # orbax passes on whatever its storage raises
-            cause = _one_line(error)
-        if hosts.all_reduce_max(cause is not None):
-            cause = cause or "another host can't read it"
-            raise Damaged(f"{path} is damaged ({cause})")
-
-        if hosts.all_reduce_max(_checksums_differ(checksums(trees), stored, in_any_order)):
-            raise Damaged(f"{path} is damaged (its checksums differ)")
-        return trees
-
 
 class CheckpointWriter(Checkpoints):
-    """Saves checkpoints, for the one trainer that holds the run folder.
+    """Saves checkpoints, for the one trainer that holds the run folder. A save counts once it has been read back.
 
     Args:
         keep: How many of the newest checkpoints are kept.
@@ -169,6 +173,8 @@ class CheckpointWriter(Checkpoints):
         # Were the folders made in the background too, a failure there would leave the writers waiting for them.
         options = ocp.AsyncOptions(create_directories_asynchronously=False)
         self._saver = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self._reader = self._exit_stack.enter_context(ThreadPoolExecutor(max_workers=1))
+        self._last_save: Future[str | None] | None = None
 
     def tidy(self) -> None:
         """Removes what interrupted saves left, and frees the names of damaged checkpoints, which are kept."""
@@ -179,16 +185,15 @@ class CheckpointWriter(Checkpoints):
                 if ".orbax-checkpoint-tmp" in path.name:
                     path.rmtree()
             for step in self.damaged:
-                self._set_aside(step)
+                log.warning("Kept it as %s", self._set_aside(step))
 
         hosts.run_on_process_zero(tidy_folder)
         self.damaged = []
 
-    def _set_aside(self, step: int) -> None:
+    def _set_aside(self, step: int) -> epath.Path:
         candidates = (self.folder / f"{step}.damaged-{number}" for number in itertools.count(1))
         unused = next(path for path in candidates if not path.exists())
-        renamed = (self.folder / str(step)).rename(unused)
-        log.warning("Kept it as %s", renamed)
+        return (self.folder / str(step)).rename(unused)
 
     def save(self, step: int, **trees: PyTree) -> None:
         """Starts to save the trees and their checksums, and returns before they are written."""
@@ -196,33 +201,61 @@ class CheckpointWriter(Checkpoints):
         self.prune()
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(checksums=ocp.args.JsonSave(checksums(trees)), **items)
-        with self._failures_reported():
+        try:
             self._saver.save(self._folder_for_orbax / str(step), args=arguments, force=True)
+        except Exception as error:
+            raise SaveFailed(self.folder, _one_line(error)) from error
+        self._last_save = self._reader.submit(self._read_back, step)
+
+    def _read_back(self, step: int) -> str | None:
+        """Waits until the step is written, and returns what is wrong with it, if it can't be read as it was saved."""
+        try:
+            self._saver.wait_until_finished()
+        except Exception as error:
+            raise SaveFailed(self.folder, _one_line(error)) from error
+        problem = self.problem(step) if hosts.is_first() else None
+        if problem and step in self.steps():
+            self._set_aside(step)
+        return problem
+
+    def _wait_for_last_save(self) -> str | None:
+        last_save, self._last_save = self._last_save, None
+        return last_save.result() if last_save else None
 
     def prune(self) -> None:
-        """Waits for the last save, and then removes the checkpoints that are not to be kept."""
+        """Waits until the last save has been read back, and then removes the checkpoints that are not to be kept."""
+        problem = self._wait_for_last_save()
 
         def remove_old() -> None:
+            if problem:
+                raise SaveFailed(self.folder, problem)
             for step in self.steps()[: -self._keep]:
                 if step not in self._always_kept:
                     (self.folder / str(step)).rmtree()
 
-        with self._failures_reported():
-            self._saver.wait_until_finished()
         hosts.run_on_process_zero(remove_old)
 
     def close(self) -> None:
         """Waits for the last save, whose failure would otherwise go unseen."""
-        with self._exit_stack, self._failures_reported():
-            self._saver.close()
+        with self._exit_stack, contextlib.closing(self._saver):
+            problem = self._wait_for_last_save()
+        if problem:
+            raise SaveFailed(self.folder, problem)
 
-    @contextlib.contextmanager
-    def _failures_reported(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            problem = f"saving a checkpoint in {self.folder} failed; earlier ones are whole ({_one_line(error)})"
-            raise RunError(problem) from error
+
+def check_can_hold_checkpoints(run: AnyPath) -> None:
+    """Saves a tiny checkpoint in a run's folder, reads it back and removes it. Every host must call it."""
+    trial = run / _TRIAL
+    try:
+        with contextlib.closing(CheckpointWriter(trial, keep=1)) as writer:
+            writer.tidy()
+            writer.save(0, weights={"trial": np.arange(4)})
+            writer.prune()
+    except SaveFailed as error:
+        raise RunError(f"{run} can't hold a checkpoint ({error.cause}); choose another --out") from error
+    finally:
+        if hosts.is_first():
+            epath.Path(trial).rmtree(missing_ok=True)
 
 
 def checksums(trees: dict[str, PyTree]) -> Checksums:
@@ -257,9 +290,20 @@ def _read_checksums(checkpoint: epath.Path) -> Checksums:
     return read_json(checkpoint / "checksums" / "metadata")
 
 
-def _checksums_differ(computed: Checksums, stored: Checksums, in_any_order: bool) -> bool:
-    arrange: Callable[[list[int]], list[int]] = sorted if in_any_order else list
-    return any(arrange(sums) != arrange(stored.get(name, [])) for name, sums in computed.items())
+def _checksums_of_saved(tree: epath.Path) -> list[int]:
+    """Returns the checksum of each array of a saved tree. It reads a few at a time, into the host's memory."""
+    handler = ocp.PyTreeCheckpointHandler()
+    saved, structure = jax.tree.flatten(handler.metadata(tree).tree)
+    as_numpy = structure.unflatten([ocp.RestoreArgs(restore_type=np.ndarray)] * len(saved))
+    bytes_so_far = np.cumsum([math.prod(array.shape) * array.dtype.itemsize for array in saved])
+    turns = (bytes_so_far // _BYTES_READ_AT_ONCE).tolist()
+
+    def read(turn: int) -> list[int]:
+        wanted = structure.unflatten([0 if array_turn == turn else ocp.PLACEHOLDER for array_turn in turns])
+        arrays = handler.restore(tree, args=ocp.args.PyTreeRestore(wanted, restore_args=as_numpy))
+        return [int(_sum_of_bits(array)) for array in jax.tree.leaves(arrays) if array is not ocp.PLACEHOLDER]
+
+    return [checksum for turn in set(turns) for checksum in read(turn)]
 
 
 def _one_line(error: Exception) -> str:

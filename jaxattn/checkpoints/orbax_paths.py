@@ -1,8 +1,8 @@
-"""Paths that orbax can use. It takes a folder's name for a glob, and then fails to find its own files."""
+"""Paths that orbax can use. It takes brackets for wildcards and a backslash for a slash, and so loses its files."""
 
 import asyncio
 import contextlib
-import glob
+import re
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,19 +11,17 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxattn.errors import InputError
+_PLAIN = re.compile(r"[\w./-]+", re.ASCII)
 
 
 @contextlib.contextmanager
 def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
-    """Yields the folder itself, or a link to it if its path has characters that a glob takes for wildcards."""
-    if not glob.has_magic(str(folder)):
+    """Yields the folder itself, or a link to it if its path has any but the plainest characters."""
+    if _PLAIN.fullmatch(str(folder)) or _is_in_bucket(folder):
         yield folder
         return
-    if _is_in_bucket(folder):
-        raise InputError(f"a run folder in a bucket can't have *, ? or [ in its name, as {folder} has")
     with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, folder.name)
+        link = Path(scratch, "link")
         link.symlink_to(folder, target_is_directory=True)
         yield epath.Path(link)
 

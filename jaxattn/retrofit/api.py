@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 
-from jaxattn.checkpoints.arrays import CheckpointWriter, checksums
+from jaxattn.checkpoints.arrays import CheckpointWriter, check_can_hold_checkpoints, checksums
 from jaxattn.checkpoints.loading import Source, find_finished
 from jaxattn.checkpoints.run_folder import ORIGIN, RunFolder
 from jaxattn.config import kinds
@@ -29,8 +28,9 @@ from jaxattn.retrofit.choice import choose_full_layers
 from jaxattn.retrofit.config import RetrofitConfig, read_retrofit
 from jaxattn.retrofit.distillation import distil_indexer, distil_mixer
 from jaxattn.retrofit.inheritance import inherit
+from jaxattn.retrofit.student_files import read_student, write_student
 from jaxattn.runtime import terminal
-from jaxattn.runtime.files import atomic_write, read_json, write_json
+from jaxattn.runtime.files import read_json, write_json
 from jaxattn.training import memory
 from jaxattn.training.forecast import Work, untuned_seconds
 from jaxattn.training.identity import digests_of
@@ -107,6 +107,9 @@ class Retrofit:
         if (self._kept / "full-layers.json").exists():
             self._full_layers = read_json(self._kept / "full-layers.json")
         self._folder.check_resumable(self._spec)
+        for path in map(self._student_path, self._distilled_layers):
+            if path.exists():
+                read_student(path)  # so that a damaged one is refused before any work
         if config.trains_everything:
             self.trainer()
 
@@ -141,6 +144,7 @@ class Retrofit:
         weights = model.weights()
         losses = {}
         with self._folder.claimed(self._spec):
+            check_can_hold_checkpoints(self._folder.path)
             self._start(weights)
             for layer, student in self._students(model):
                 losses[layer] = student.pop(_KL).tolist()
@@ -225,13 +229,8 @@ class Retrofit:
                 if not path.exists():
                     x = jnp.stack(next(x for reached, x in inputs if reached == layer))
                     segment_ids = np.stack([batch.segment_ids for batch in batches])
-                    atomic_write(path, safetensors.numpy.save(self._distilled(model, layer, x, segment_ids)))
-                try:
-                    stored = safetensors.numpy.load_file(path)
-                except safetensors.SafetensorError as error:
-                    raise RunError(
-                        f"{path} is damaged ({error}); delete it, and its layer is distilled again"
-                    ) from None
+                    write_student(path, self._distilled(model, layer, x, segment_ids))
+                stored = read_student(path)
                 before, after = stored[_KL]
                 progress.update(done, len(layers), f"{done} of {len(layers)} layers, loss {before:.3f} to {after:.3f}")
                 yield layer, stored

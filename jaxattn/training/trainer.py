@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxattn.checkpoints.arrays import CheckpointWriter, Damaged
+from jaxattn.checkpoints.arrays import CheckpointWriter, Damaged, check_can_hold_checkpoints
 from jaxattn.checkpoints.loading import find_finished, find_source
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config.run import RunConfig
@@ -134,6 +134,7 @@ class Trainer:
             if jax.process_count() == 1:  # hosts compile in step, and hang if only some find a program on their disk
                 stack.enter_context(kept_on_disk())
             hosts.run_on_process_zero(lambda: stack.enter_context(self.folder.claimed(self.spec)))
+            check_can_hold_checkpoints(self.folder.path)
             progress = stack.enter_context(Progress(caption or self.folder.path.name))
             progress.update(0, None, "compiling", milestone=False)
             self._settle_plan()

@@ -11,10 +11,11 @@ from jaxattn.checkpoints.loading import find_source
 from jaxattn.cli import main
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config import kinds
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, RunError
 from jaxattn.model.decoder import Model
 from jaxattn.retrofit import api, distillation
 from jaxattn.retrofit.config import read_retrofit
+from jaxattn.retrofit.student_files import read_student, write_student
 from jaxattn.training.metrics import read_metrics
 from tests.evaluation.subjects import TEXT, checkpoint, evaluated
 from tests.models import random_model, random_tokens, relative_error, tiny_config
@@ -165,3 +166,12 @@ def test_a_run_keeps_its_held_out_text_whatever_it_is_retrofitted_on(text, tmp_p
     )
     assert same.digests.items() >= base.corpus.digests.items()
     assert [other.digests[split] == digest for split, digest in base.corpus.digests.items()] == [False, True, True]
+
+
+def test_a_warm_up_file_with_zeroed_bytes_is_refused_at_once(text, tmp_path):
+    (kept := tmp_path / "out/warm-up").mkdir(parents=True)
+    write_student(path := kept / "layer-1.safetensors", student := {"kernel": np.ones((4, 4), np.float32)})
+    np.testing.assert_equal(read_student(path), student)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(RunError, match=r"layer-1\.safetensors is damaged \(its checksum differs"):
+        job(checkpoint(tmp_path / "model"), tmp_path / "out", data=text)

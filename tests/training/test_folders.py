@@ -18,7 +18,7 @@ from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.presets import read_yaml
 from jaxattn.config.run import read_run_config
 from jaxattn.errors import InputError, RunError
-from tests.training.test_resuming import contents, flip_a_bit
+from tests.training.test_resuming import change_a_checksum, contents, flip_a_bit
 from tests.training.tiny import Crash, assert_same_run, crash_after, saved_steps, write_documents
 
 
@@ -32,7 +32,7 @@ def run(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", ["[old] work", pytest.param("a**b? 100% #1 é:{x,y}", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["[old] a\\b", pytest.param("a**b? 100% #1 é:{x,y}", marks=pytest.mark.slow)])
 def test_a_run_resumes_and_loads_under_any_name(tiny, unbroken, tmp_path, name):
     with pytest.raises(Crash):
         tiny.trainer(tmp_path / name / "run").run(crash_after(5))
@@ -40,6 +40,34 @@ def test_a_run_resumes_and_loads_under_any_name(tiny, unbroken, tmp_path, name):
     assert_same_run(tmp_path / name / "run", unbroken)
     assert (tmp_path / name / "run/checkpoints/6/weights/manifest.ocdbt").exists()
     assert RunFolder(tmp_path / name / "run").load_model()[1] == 6
+
+
+def test_a_folder_that_loses_checkpoints_is_refused_before_the_first_step(tiny, tmp_path):
+    with pytest.raises(RunError, match="can't hold a checkpoint"):
+        tiny.trainer(out := tmp_path / "a.__lock").run(crash_after(1))
+    assert {path.name for path in out.iterdir()} <= {".lock"}
+
+
+def test_a_save_that_cannot_be_read_back_does_not_count(tiny, finished, tmp_path, monkeypatch):
+    problem = arrays.Checkpoints.problem
+
+    def after_damage(checkpoints, step):
+        if step == 4:
+            flip_a_bit(tmp_path / "checkpoints/4")
+        return problem(checkpoints, step)
+
+    monkeypatch.setattr(arrays.Checkpoints, "problem", after_damage)
+    with pytest.raises(RunError, match=r"earlier ones are whole .*4 is damaged"):
+        tiny.trainer(tmp_path, "train.keep_checkpoints=1").run()
+    assert saved_steps(tmp_path) == ["2", "4.damaged-1"] and not RunFolder(tmp_path).result()
+
+
+def test_a_checkpoint_is_checked_a_few_arrays_at_a_time(run, monkeypatch):
+    monkeypatch.setattr(arrays, "_BYTES_READ_AT_ONCE", 20_000)
+    checkpoints = RunFolder(run).checkpoints()
+    assert checkpoints.problem(6) is None
+    change_a_checksum(run / "checkpoints/6")
+    assert "checksums differ" in checkpoints.problem(6, "weights")
 
 
 def test_a_run_that_was_stored_without_its_index_loads(tiny, unbroken, tmp_path, monkeypatch):
