@@ -10,26 +10,27 @@ from typing import Any
 
 import jax.numpy as jnp
 import safetensors.numpy
-import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
 
 from jaxattn.checkpoints.hugging_face.config_json import Tree
-from jaxattn.checkpoints.hugging_face.families import text_config
+from jaxattn.checkpoints.hugging_face.families import describe, special_token_ids, text_config
 from jaxattn.checkpoints.hugging_face.find_family import find_config
 from jaxattn.checkpoints.hugging_face.names import Names, links
+from jaxattn.checkpoints.hugging_face.tokenizer_export import (
+    amend_published_tokenizer,
+    copy_text_files,
+    write_own_tokenizer,
+)
 from jaxattn.checkpoints.hugging_face.weights import written_tensors
 from jaxattn.checkpoints.loading import LoadedModel, find_finished
-from jaxattn.data.decoding import BYTE_OF
-from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError, RunError
 from jaxattn.runtime import terminal
-from jaxattn.runtime.files import read_json, write_json
+from jaxattn.runtime.files import AnyPath, read_json, write_json
 from jaxattn.runtime.new_folder import filling
 
 log = logging.getLogger(__name__)
 
-_START_TOKEN = "<|startofdocument|>"
-_SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# These count the extra blocks that predict several tokens ahead, which we don't load.
+_MULTI_TOKEN_PREDICTION_KEYS = ("mtp_num_hidden_layers", "num_mtp_layers", "num_nextn_predict_layers")
 
 
 @terminal.logs_shown()
@@ -45,7 +46,7 @@ def export(
     Args:
         model: What `load` returns, or what it takes.
         out: A new or empty folder.
-        dtype: `"float32"`, or `"bfloat16"`, which rounds the weights.
+        dtype: `"float32"`, or `"bfloat16"`, which rounds the matrices.
         step: A checkpoint of a run folder. A run that hasn't finished needs one.
 
     Returns:
@@ -65,43 +66,34 @@ def export(
     source = model.source if isinstance(model, LoadedModel) else find_finished(model, step)
     source.check_is_finished()
     # A model that is, or began as, a published one has that one's config and tokenizer files.
-    text_files = {file.name: file for file in source.text_files()}
-    origin = None
-    if "config.json" in text_files:
-        origin = _read_origin(text_files.pop("config.json"))
-    config_json, description = find_config(source.config, origin)
-    config_json = _with_metadata(config_json, origin or {}, dtype, source.max_length)
+    text_files = source.text_files()
+    origin = _read_origin(text_files["config.json"]) if text_files else None
+    config_json, description = find_config(source.config, origin, source.max_length)
+    config_json = {**config_json, **special_token_ids(origin or {}), "dtype": dtype}
 
     with _all_or_nothing(Path(out).expanduser()) as partial:
+        copy_text_files(text_files, partial)
+        if origin and "tokenizer.json" in text_files:
+            new_length = source.max_length if source.max_length != describe(origin).max_length else None
+            amend_published_tokenizer(source.tokenizer(), config_json, new_length, partial)
+        elif origin is None and source.tokenizer().text_ids:
+            config_json["bos_token_id"] = source.tokenizer().start
+            write_own_tokenizer(source.tokenizer(), config_json, partial)
         # The weights are read only now, when it is known that a family and the folder can hold them.
         loaded = model if isinstance(model, LoadedModel) else source.load()
         _write_weights(loaded, description.names, dtype, partial)
-        for name, file in text_files.items():
-            shutil.copyfile(file, partial / name)
-        if origin is None and loaded.tokenizer.text_ids:
-            config_json["bos_token_id"] = loaded.tokenizer.start
-            _write_tokenizer(loaded.tokenizer, partial)
         write_json(partial / "config.json", config_json)
         # safetensors makes its file private, whatever the umask says.
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
     return config_json
 
 
-def _read_origin(path: Path) -> Tree:
-    """Returns a published model's config, without the key that points to custom code, which is not exported."""
+def _read_origin(path: AnyPath) -> Tree:
+    """Returns a published model's config, without what is not exported."""
     origin = text_config(read_json(path))
-    origin.pop("auto_map", None)
-    return origin
-
-
-def _with_metadata(config_json: Tree, origin: Tree, dtype: str, max_length: int | None) -> Tree:
-    """Returns the config with the keys that are no part of the architecture."""
-    special_tokens = {key: origin.get(key) for key in _SPECIAL_TOKEN_KEYS}
-    config_json = {**config_json, **special_tokens, "dtype": dtype}
-    config_json.pop("torch_dtype", None)  # the older name of `dtype`
-    if max_length:
-        config_json["max_position_embeddings"] = max_length
-    return config_json
+    origin.pop("auto_map", None)  # it points to custom code
+    origin.pop("torch_dtype", None)  # the older name of `dtype`
+    return origin | {key: 0 for key in _MULTI_TOKEN_PREDICTION_KEYS if key in origin}
 
 
 @contextlib.contextmanager
@@ -118,28 +110,5 @@ def _all_or_nothing(folder: Path) -> Iterator[Path]:
 
 
 def _write_weights(model: LoadedModel, names: Names, dtype: str, folder: Path) -> None:
-    tensors = written_tensors(links(model, names), model.weights(), jnp.dtype(dtype))
+    tensors = written_tensors(links(model, names), model, jnp.dtype(dtype))
     safetensors.numpy.save_file(dict(tensors), folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def _write_tokenizer(ours: Tokenizer, folder: Path) -> None:
-    """Writes a tokenizer that gives the same ids as ours, and puts our start token before every text."""
-    tokenizer = tokenizers.Tokenizer.from_str(ours.json) if ours.json else _byte_tokenizer(ours.start)
-    tokenizer.add_special_tokens([_START_TOKEN])
-    if tokenizer.token_to_id(_START_TOKEN) != ours.start:
-        raise InputError("the tokenizer's ids have gaps, so the start token can't be given its own")
-    tokenizer.post_processor = processors.TemplateProcessing(
-        f"{_START_TOKEN} $A", special_tokens=[(_START_TOKEN, ours.start)]
-    )
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")
-    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _START_TOKEN}
-    write_json(folder / "tokenizer_config.json", tokenizer_config)
-
-
-def _byte_tokenizer(start_id: int) -> tokenizers.Tokenizer:
-    """Returns a BPE with no merges, in which each byte below the start token's id is its own token."""
-    vocabulary = {character: byte for character, byte in BYTE_OF.items() if byte < start_id}
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer

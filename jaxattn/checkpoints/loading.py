@@ -23,6 +23,7 @@ from jaxattn.model import generation
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.runtime import terminal
 from jaxattn.runtime.compilation_cache import kept_on_disk
+from jaxattn.runtime.files import AnyPath
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class Source(NamedTuple):
     tokenizer: Callable[[], Tokenizer]
     load_model: Callable[[type["LoadedModel"], str | None], tuple["LoadedModel", int | None]]
     weights_digest: Callable[[], str]
-    text_files: Callable[[], list[Path]]  # what a copy of the model needs to get this tokenizer back
+    text_files: Callable[[], dict[str, AnyPath]]  # what a copy of the model needs to get this tokenizer back
+    generation_config: Callable[[], dict[str, Any]]  # how a published model asks to be sampled
     max_length: int | None  # the longest context that it was made for
     # If it is known how the model was trained:
     spec: RunSpec | None = None
@@ -132,6 +134,7 @@ def find_source(name: str | os.PathLike[str], step: int | None = None, revision:
         load_model=published.load_model,
         weights_digest=published.weights_digest,
         text_files=published.text_files,
+        generation_config=published.generation_config,
         max_length=published.description.max_length,
     )
 
@@ -156,16 +159,20 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
             model = cast(LoadedModel, kind.abstract(config.with_dtype(dtype))).with_weights(narrow)
         return model, loaded_step
 
-    text_files = run.text_files()
-    published_length = Pretrained(text_files[0].parent).description.max_length if text_files else None
+    origin = run.origin()
+    max_length: int | None = config.train.length
+    if origin:  # a family without positions has no limit, and fine-tuning gives it none
+        published_length = origin.description.max_length
+        max_length = published_length and max(published_length, config.train.length)
     return Source(
         name=str(run.path),
         config=config,
         tokenizer=cache(run.tokenizer),
         load_model=load_model,
         weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
-        text_files=run.text_files,
-        max_length=max(config.train.length, published_length or 0),
+        text_files=origin.text_files if origin else dict,
+        generation_config=origin.generation_config if origin else dict,
+        max_length=max_length,
         spec=run.spec(),
         training_length=config.train.length,
         data_places=run.data_places(),

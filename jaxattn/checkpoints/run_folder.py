@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -133,17 +133,17 @@ class RunFolder:
         number = sum(stage["end"] < step for stage in self.record().plan["stages"][:-1])
         return config.stage_configs[number].replace(data=config.all_data)
 
-    def text_files(self) -> list[Path]:
-        """Lists the tokenizer's and other files of the published model that this run began as, if it did."""
-        files = sorted((self.path / ORIGIN).glob("[!.]*")) if isinstance(self.path, Path) else []
-        if files and self.config().data.tokenizer != PUBLISHED_TOKENIZER:  # a run that failed here left them
-            return []
-        return files
+    def origin(self) -> Pretrained | None:
+        """Returns the published model that this run began as, if it did. Only its weights are missing."""
+        # With another tokenizer, it is a run that failed here which left the files.
+        if (self.path / ORIGIN / "config.json").exists() and self.config().data.tokenizer == PUBLISHED_TOKENIZER:
+            return Pretrained(self.path / ORIGIN)
+        return None
 
     def tokenizer(self) -> Tokenizer:
-        files = self.text_files()
-        if files:
-            return Pretrained(files[0].parent).tokenizer()
+        origin = self.origin()
+        if origin:
+            return origin.tokenizer(as_trained=self.path / "tokenizer.json")
         with on_disk(self.path / "tokenizer.json") as file:
             return tokenizer_for(self.config().data, file.parent)
 
@@ -277,13 +277,17 @@ class RunFolder:
         aside = next(path for path in numbered if not path.exists())
         aside.mkdir(parents=True)
         for name in present:
-            (self.path / name).rename(aside / name)
+            (self.path / name).rename(aside / Path(name).name)
         log.info("Moved the earlier %s to %s", " and ".join(present), aside)
 
-    def keep_text_files(self, files: list[Path]) -> None:
-        for file in files:
-            (self.path / ORIGIN).mkdir(parents=True, exist_ok=True)
-            atomic_write(self.path / ORIGIN / file.name, file.read_bytes())
+    def keep_text_files(self, files: Mapping[str, AnyPath]) -> None:
+        """Copies a published model's files. Any that another model left here would be taken for this one's."""
+        origin = self.path / ORIGIN
+        if files and (origin / "config.json").exists():
+            self.set_aside(*(f"{ORIGIN}/{name}" for name in Pretrained(origin).text_files() if name not in files))
+        for name, file in files.items():
+            (origin / name).parent.mkdir(parents=True, exist_ok=True)
+            atomic_write(origin / name, file.read_bytes())
 
     def describe(self, spec: RunSpec, tokenizer: Tokenizer, **facts: Any) -> None:
         """Writes all that is needed to open the run, `run.json` last. `facts` are further fields of `RunRecord`."""

@@ -1,13 +1,17 @@
 """Adds what fixtures/ lacks: tiny random checkpoints, and what transformers computes from them.
 
-Needs torch and transformers (made with 2.13.0 and 5.27.1), and not jaxattn: python tests/checkpoints/make_fixtures.py
+Needs torch and transformers (made with 2.13.0 and 5.27.1), and not jaxattn: python -m tests.checkpoints.make_fixtures
 """
 
+import json
+import tempfile
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from tests.checkpoints import with_text
 
 FOLDER = Path(__file__).parent / "fixtures"
 LENGTH = 24
@@ -119,6 +123,30 @@ def write(kind, values):
     save_file({name: value.contiguous() for name, value in expected.items()}, FOLDER / kind / "expected.safetensors")
 
 
+def text_facts(folder):
+    """How transformers reads text for a checkpoint, and what it assumes for the keys that its config leaves out."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    defaults = type(config)()
+    return {
+        "tokens": tokenizer(with_text.TEXTS)["input_ids"],
+        "chat": tokenizer.apply_chat_template(with_text.CHAT, add_generation_prompt=True)["input_ids"],
+        "odd_chat": tokenizer.apply_chat_template(with_text.ODD_CHAT, tokenize=False),
+        "max_length": getattr(config, "max_position_embeddings", None),
+        "default_ids": {key: getattr(defaults, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+    }
+
+
+def write_text_facts():
+    lines = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for family in with_text.FAMILIES:
+            facts = text_facts(with_text.with_text(family, Path(scratch, family)))
+            lines.append(f'"{family}": {json.dumps(facts, separators=(",", ":"))}')
+    with_text.EXPECTED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
     for kind in MODELS.keys() - {path.name for path in FOLDER.iterdir()}:
         write(kind, MODELS[kind])
+    write_text_facts()

@@ -105,5 +105,5 @@ def test_a_model_may_lack_the_optional_files(hub, code):
     optional = "model.safetensors", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"
     hub.failures = dict.fromkeys(optional, (404, code))
     source = find_source("owner/model")
-    assert [file.name for file in source.text_files()] == ["config.json", "tokenizer.json"]
+    assert list(source.text_files()) == ["config.json", "tokenizer.json"]
     assert source.load().tokenizer.encode("ab") == [6, 7]

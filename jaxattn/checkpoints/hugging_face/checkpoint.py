@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -14,29 +13,33 @@ from typing import Any, cast
 import huggingface_hub
 import numpy as np
 import safetensors
-import tokenizers
 from huggingface_hub import errors as hub_errors
 
 from jaxattn.checkpoints.hugging_face.families import Description, describe, text_config
 from jaxattn.checkpoints.hugging_face.names import links, plain_name
-from jaxattn.checkpoints.hugging_face.weights import Tensors, read_weights, with_joined_convolutions
+from jaxattn.checkpoints.hugging_face.tokenizer_files import (
+    NAMED_TEMPLATES,
+    TEXT_FILES,
+    read_generation_config,
+    read_object,
+    read_tokenizer,
+)
+from jaxattn.checkpoints.hugging_face.weights import Tensors, is_unused, read_weights, with_joined_convolutions
 from jaxattn.config.model import ModelConfig
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import Absent, InputError
 from jaxattn.model.decoder import Model
+from jaxattn.runtime.files import AnyPath
 
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_TEXT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_ADAPTER_CONFIG = "adapter_config.json"
+# Where the tools that quantise a model say so: in a key of its config, or in a file beside that.
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -52,7 +55,7 @@ class _AbsentFromHub(HubError, Absent):
 class Pretrained:
     """A published model. Each of its files is read, or downloaded, only when it is needed."""
 
-    source: Path | str  # a folder or its config file, or a name on the Hub
+    source: AnyPath | str  # a folder or its config file, or a name on the Hub
     revision: str | None = None
 
     @classmethod
@@ -63,7 +66,8 @@ class Pretrained:
         """
         path = Path(name).expanduser()
         suffix = path.suffix.lower()
-        if (path / "config.json").is_file() or (path.is_file() and suffix == ".json"):
+        has_config = (path / "config.json").is_file() or (path / _ADAPTER_CONFIG).is_file()
+        if has_config or (path.is_file() and suffix == ".json"):
             return cls(path)
         if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
             return None
@@ -73,9 +77,11 @@ class Pretrained:
 
     @functools.cached_property
     def config_json(self) -> dict[str, Any]:
-        if isinstance(self.source, Path) and self.source.is_file():
-            return _read_json(self.source)
-        return _read_json(self._file("config.json"))
+        try:
+            return read_object(self._file("config.json"))
+        except Absent:
+            self._refuse_an_adapter()
+            raise
 
     @functools.cached_property
     def description(self) -> Description:
@@ -92,12 +98,29 @@ class Pretrained:
         with self._errors_named():
             if self.description.experts:
                 raise InputError("mixtures of experts aren't supported")
-            if "quantization_config" in self.config_json | text_config(self.config_json):
-                raise InputError("quantised weights (quantization_config) aren't supported")
+            self._refuse_an_adapter()
+            self._refuse_quantisation()
+            if self.config_json.get("transformers_weights") not in (None, _WEIGHTS_FILE, _SHARD_INDEX):
+                raise InputError("weights under another name (transformers_weights) aren't supported")
             # As in transformers, a stored head that differs from the embedding is not tied to it.
             if config.model.tie_embeddings and self._head_differs_from_embedding():
                 return config.replace(model=config.model.replace(tie_embeddings=False))
         return config
+
+    def _refuse_an_adapter(self) -> None:
+        """Refuses a model that transformers would change with an adapter, which we would leave out."""
+        if self._optional_file(_ADAPTER_CONFIG):
+            raise InputError(
+                f"a LoRA or other PEFT adapter ({_ADAPTER_CONFIG}) isn't supported; "
+                "merge it into the weights with PEFT's merge_and_unload, and save those to a new folder"
+            )
+
+    def _refuse_quantisation(self) -> None:
+        config_json = self.config_json | text_config(self.config_json)
+        signs = [key for key in _QUANTISATION_KEYS if config_json.get(key)]
+        signs += [name for name in _QUANTISATION_FILES if self._optional_file(name)]
+        if signs:
+            raise InputError(f"quantised weights ({signs[0]}) aren't supported")
 
     def _head_differs_from_embedding(self) -> bool:
         tensors = self.tensors()
@@ -125,8 +148,10 @@ class Pretrained:
         tensors: Tensors = {}
         for path in self._weight_files():
             with safetensors.safe_open(path, "numpy") as file:
-                names = file.keys()
-            for name in names:
+                dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            for name, dtype in dtypes.items():
+                if dtype not in _PLAIN_DTYPES and not is_unused(plain_name(name)):
+                    raise InputError(f"quantised weights ({name} is {dtype}) aren't supported")
                 tensors[plain_name(name)] = functools.partial(_read_tensor, path, name)
         return with_joined_convolutions(tensors)
 
@@ -139,70 +164,50 @@ class Pretrained:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def _weight_files(self) -> Iterator[Path]:
+    def _weight_files(self) -> Iterator[AnyPath]:
         """Yields the one file of weights, or else each shard that the index lists."""
         names = [_WEIGHTS_FILE]
         if self._optional_file(_WEIGHTS_FILE) is None:
             index = self._optional_file(_SHARD_INDEX)
             if index is not None:
-                shard_of_tensor = _read_json(index)["weight_map"]
+                shard_of_tensor = read_object(index)["weight_map"]
                 names = sorted(set(shard_of_tensor.values()))
         for name in names:
             yield self._file(name)
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, as_trained: AnyPath | None = None) -> Tokenizer:
+        """Returns its tokenizer. `as_trained` is a run's own `tokenizer.json`, which the run must keep to."""
         with self._errors_named():
-            path = self._file("tokenizer.json")
-            settings = self._generation_settings()
-            named_tokens, chat_template = self._chat_template()
-        try:
-            subwords = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"{path} can't be read: {error}") from None
-        start_ids = _as_list(settings.get("bos_token_id"))
-        stop_ids = _as_list(settings.get("eos_token_id"))
-        return Tokenizer.published(subwords, start_ids, stop_ids, named_tokens, chat_template)
+            return read_tokenizer(self.config_json, self._optional_file, as_trained)
 
-    def _chat_template(self) -> tuple[dict[str, str], str | None]:
-        settings = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            path = self._optional_file(name)
-            settings |= _read_json(path) if path else {}
-        path = self._optional_file("chat_template.jinja")
-        source = path.read_text("utf-8") if path else settings.get("chat_template")
-        if isinstance(source, list):
-            source = {template["name"]: template["template"] for template in source}.get("default")
-        special_tokens = {}
-        for key, token in settings.items():
-            if key.endswith("_token") and isinstance(token, str | dict):
-                special_tokens[key] = token if isinstance(token, str) else token["content"]
-        return special_tokens, source
-
-    def _generation_settings(self) -> dict[str, Any]:
-        """Returns the keys of `config.json`, with those that `generation_config.json` sets laid over them."""
-        path = self._optional_file("generation_config.json")
-        settings = text_config(self.config_json)
-        if path is None:
-            return settings
-        overrides = {key: value for key, value in _read_json(path).items() if value is not None}
-        return settings | overrides
-
-    def text_files(self) -> list[Path]:
-        """Returns the files that `tokenizer` reads, and those that transformers needs to read text in the same way."""
+    def generation_config(self) -> dict[str, Any]:
         with self._errors_named():
-            paths = [self._optional_file(name) for name in _TEXT_FILES]
-        return [path for path in paths if path is not None]
+            return read_generation_config(self._optional_file)
 
-    def _file(self, name: str) -> Path:
-        if not isinstance(self.source, Path):
+    def text_files(self) -> dict[str, AnyPath]:
+        """Returns the files that a copy of the model needs beside its weights, by their names in its folder."""
+        with self._errors_named():
+            paths = {name: self._optional_file(name) for name in TEXT_FILES}
+            if isinstance(self.source, str):
+                for name in _named_templates_on_hub(self.source, self.revision):
+                    self._file(name)
+            # A model on the Hub has a folder too, in the client's cache.
+            for path in sorted(self._file("config.json").parent.glob(f"{NAMED_TEMPLATES}/*.jinja")):
+                paths[f"{NAMED_TEMPLATES}/{path.name}"] = path
+        return {name: path for name, path in paths.items() if path is not None}
+
+    def _file(self, name: str) -> AnyPath:
+        if isinstance(self.source, str):
             return _download(self.source, name, self.revision)
+        if self.source.is_file() and name == "config.json":
+            return self.source
         folder = self.source.parent if self.source.is_file() else self.source
         path = folder / name
         if not path.is_file():
             raise Absent(f"it has no {name}")
         return path
 
-    def _optional_file(self, name: str) -> Path | None:
+    def _optional_file(self, name: str) -> AnyPath | None:
         try:
             return self._file(name)
         except Absent:
@@ -231,6 +236,22 @@ def _download(repository: str, name: str, revision: str | None) -> Path:
         raise HubError(problem) from None
 
 
+def _named_templates_on_hub(repository: str, revision: str | None) -> list[str]:
+    """Lists the files of a model's named chat templates, if the Hub can be asked."""
+    try:
+        files = huggingface_hub.HfApi().model_info(repository, revision=revision).siblings or []
+    except Exception as error:  # the client passes on whatever its transport raises
+        if isinstance(error, hub_errors.HfHubHTTPError) and not _is_404(error):
+            raise HubError(_describe_failed_download("list of files", error)) from None
+        # A mirror may keep no lists. Offline, the cache has these files from when it got the model's others.
+        return []
+    return [file.rfilename for file in files if re.fullmatch(rf"{NAMED_TEMPLATES}/[^/]+\.jinja", file.rfilename)]
+
+
+def _is_404(error: BaseException | None) -> bool:
+    return isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code == 404
+
+
 def _describe_failed_download(name: str, error: Exception) -> str:
     cause: BaseException = error
     # This error blames the connection for anything, so the one behind it says more.
@@ -248,26 +269,13 @@ def _hub_lacks_file(repository: str, name: str, revision: str | None, error: Exc
     if not isinstance(error, hub_errors.LocalEntryNotFoundError):
         return isinstance(error, hub_errors.RemoteEntryNotFoundError)
     # The client tells only the Hub's own 404 from an outage. A mirror's lacks the header that marks it.
-    if isinstance(error.__cause__, hub_errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+    if _is_404(error.__cause__):
         return True
     cache_entry = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
     return cache_entry is not None or huggingface_hub.constants.HF_HUB_OFFLINE
 
 
-def _read_tensor(path: Path, name: str) -> np.ndarray:
+def _read_tensor(path: AnyPath, name: str) -> np.ndarray:
     # The file is mapped anew for each tensor, so that what has been read doesn't stay in this process's memory.
     with safetensors.safe_open(path, "numpy") as file:
         return file.get_tensor(name)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path.name} is not a JSON object: {error}") from None
-
-
-def _as_list(token_ids: int | list[int] | None) -> list[int]:
-    if isinstance(token_ids, int):
-        return [token_ids]
-    return token_ids or []

@@ -20,6 +20,9 @@ Traits = dict[str, Any]
 # Attributes of modules that have no bearing on their output.
 _IRRELEVANT = {"backend", "dtype", "param_dtype", "decay_init", "offset", "precision", "in_features", "out_features"}
 _MOST_LISTED_DIFFERENCES = 4
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_local_base_freq")
+# Keys of `rope_parameters` that say nothing of the angles, and so outlast a change to them.
+_NOT_OF_THE_ROTATION = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "mscale_all_dim")
 
 
 class _NearMiss(NamedTuple):
@@ -27,11 +30,13 @@ class _NearMiss(NamedTuple):
     differences: list[str]
 
 
-def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Description]:
+def find_config(config: ModelConfig, origin: Tree | None, max_length: int | None = None) -> tuple[Tree, Description]:
     """Returns the first proposed `config.json` that describes the same model, and its description.
 
     Args:
-        origin: The `config.json` of the published model that this one began as. It is tried first.
+        origin: The `config.json` of the published model that this one began as. It is tried first, and then
+            its family.
+        max_length: The longest context that the model was made for.
 
     Raises:
         InputError: No family can express the model. The message says what the nearest one lacks.
@@ -40,12 +45,14 @@ def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Descrip
     ours = _traits(model)
     near_misses = []
     for proposal in _proposals(model, origin):
+        family = FAMILIES[proposal["model_type"]]
+        if max_length:  # before it is read back, since a RoPE scaling may depend on it
+            proposal[family.length_key] = max_length
         try:
             description = describe(proposal)
             theirs = _traits(Model.abstract(description.config))
         except InputError:
             continue
-        family = FAMILIES[proposal["model_type"]]
         differences = _differences(ours, theirs)
         if differences:
             near_misses.append(_NearMiss(family.model_type, differences))
@@ -58,14 +65,31 @@ def find_config(config: ModelConfig, origin: Tree | None) -> tuple[Tree, Descrip
 
 def _proposals(model: Model, origin: Tree | None) -> list[Tree]:
     proposals = []
+    families = list(EXPORT_ORDER)
     if origin:
-        proposals.append(origin | {"tie_word_embeddings": model.settings.tie_embeddings})
-    for family in EXPORT_ORDER:
+        origin = origin | {"tie_word_embeddings": model.settings.tie_embeddings}
+        proposals += [origin, _with_rope_of(model, origin)]
+        families.sort(key=lambda family: family.model_type != origin["model_type"])
+    for family in families:
         assert family.write is not None
         proposal = family.write(model)
         if proposal is not None:
             proposals.append({"model_type": family.model_type, **proposal})
     return proposals
+
+
+def _with_rope_of(model: Model, origin: Tree) -> Tree:
+    """Returns the published config with the model's RoPE settings, which fine-tuning may have changed."""
+    old = origin.get("rope_scaling") or origin.get("rope_parameters") or {}
+    kept = {key: old[key] for key in _NOT_OF_THE_ROTATION if key in old}
+    family = FAMILIES[origin["model_type"]]
+    if family.write:
+        new = (family.write(model) or {}).get("rope_parameters", {})
+    else:
+        ropes = [module.rope for module in model.mixers if hasattr(module, "rope")]
+        new = write_rope(ropes[0]) if ropes else {}
+    others = {key: value for key, value in origin.items() if key not in _OLDER_ROPE_KEYS}
+    return others | {"rope_parameters": kept | new}
 
 
 def _no_family_error(config: ModelConfig, near_misses: list[_NearMiss]) -> InputError:

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 from jaxattn.checkpoints.hugging_face.names import Link, Piece, plain_name
 from jaxattn.errors import InputError
-from jaxattn.model.decoder import Weights
+from jaxattn.layers.roles import LARGE_WEIGHTS, describe_parameters
+from jaxattn.model.decoder import Model, Weights
 
 NamedArrays = Iterator[tuple[str, np.ndarray]]
 # A checkpoint's tensors by their plain names. Each is read only when its function is called.
@@ -38,16 +39,29 @@ def read_weights(links: Iterable[Link], tensors: Tensors, shapes: Weights) -> Na
             if channels_read == shapes[piece.name].shape[-1]:
                 yield piece.name, _concatenate_in_order(incomplete.pop(piece.name))
 
-    unexpected = [name for name in unread if not _UNUSED_TENSOR.match(name)]
+    unexpected = [name for name in unread if not is_unused(name)]
     if unexpected:
         raise InputError(f"its tensor {min(unexpected)!r} has no place in the model that config.json describes")
 
 
-def written_tensors(links: Iterable[Link], weights: Weights, dtype: DTypeLike) -> NamedArrays:
-    """Yields each tensor of the checkpoint, under its full name."""
+def is_unused(name: str) -> bool:
+    return _UNUSED_TENSOR.match(name) is not None
+
+
+def written_tensors(links: Iterable[Link], model: Model, dtype: DTypeLike) -> NamedArrays:
+    """Yields each tensor of the checkpoint, under its full name.
+
+    Only the large ones are rounded to `dtype`. A rate of decay or a gain stays float32 if rounding would change it.
+    """
+    weights = model.weights()
+    large = {name for name, parameter in describe_parameters(model).items() if parameter.role & LARGE_WEIGHTS}
     for link in links:
         tensor = _to_their_form(link, _join_pieces(link, weights))
-        yield link.theirs, np.ascontiguousarray(tensor, dtype)
+        rounded = np.ascontiguousarray(tensor, dtype)
+        if link.ours[0].name in large or np.array_equal(rounded, tensor):
+            yield link.theirs, rounded
+        else:
+            yield link.theirs, np.ascontiguousarray(tensor)
 
 
 def _split_into_pieces(link: Link, tensor: np.ndarray, shapes: Weights) -> list[np.ndarray]:

@@ -62,6 +62,7 @@ EXPORT_ORDER = (
 # Multimodal models, and the families of the text models inside them.
 _TEXT_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
 _DEFAULTS_OF_ALL_FAMILIES = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000}
+_SPECIAL_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Description(NamedTuple):
@@ -87,6 +88,14 @@ def text_config(config_json: Tree) -> Tree:
     return text
 
 
+def special_token_ids(config_json: Tree) -> Tree:
+    """Returns the ids of the start, end and padding tokens, which a file may leave to its family's defaults."""
+    config_json = text_config(config_json)
+    family = FAMILIES.get(str(config_json.get("model_type")))
+    config = ConfigJson(config_json, family.defaults if family else {})
+    return {key: config.get(key) for key in _SPECIAL_TOKEN_KEYS}
+
+
 def describe(config_json: Tree) -> Description:
     """Translates the contents of a `config.json`."""
     config_json = text_config(config_json)
@@ -102,7 +111,8 @@ def describe(config_json: Tree) -> Description:
     architecture = family.read(config)
     model_config = _model_config(config, architecture)
     experts = Experts.parse(architecture.experts, "the experts' ") if architecture.experts else None
-    return Description(model_config, experts, architecture.names, config.get("max_position_embeddings"))
+    max_length = config.get("max_position_embeddings") or config.get(family.length_key)
+    return Description(model_config, experts, architecture.names, max_length)
 
 
 def _model_config(config: ConfigJson, architecture: Architecture) -> ModelConfig:

@@ -39,6 +39,7 @@ class Family:
             since `find_config` reads it back to check.
         class_name: The class in transformers that loads what `write` proposes.
         defaults: What transformers assumes for a key that a file leaves out, as older files do.
+        length_key: The key that holds the longest context.
     """
 
     model_type: str
@@ -46,6 +47,14 @@ class Family:
     write: Callable[[Model], Tree | None] | None = None
     class_name: str | None = None
     defaults: Tree = dataclasses.field(default_factory=dict)
+    length_key: str = "max_position_embeddings"
+
+
+def text_defaults(
+    length: int | None, *, bos: int | None = None, eos: int | None = None, pad: int | None = None
+) -> Tree:
+    """Returns a family's defaults for the longest context, and for the ids of its special tokens."""
+    return {"max_position_embeddings": length, "bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
 
 
 # Sizes

@@ -48,7 +48,11 @@ def _read_deepseek_v32(config: ConfigJson) -> Architecture:
     return Architecture(mixers, layers, common.read_settings(config), experts)
 
 
-DEEPSEEK_V32 = Family("deepseek_v32", _read_deepseek_v32, defaults={"first_k_dense_replace": 3})
+DEEPSEEK_V32 = Family(
+    "deepseek_v32",
+    _read_deepseek_v32,
+    defaults={**common.text_defaults(163_840, bos=0, eos=1), "first_k_dense_replace": 3},
+)
 
 
 def _read_glm_dsa(config: ConfigJson) -> Architecture:
@@ -68,7 +72,11 @@ def _shares_an_indexer(config: ConfigJson) -> bool:
     return config.get("index_topk_freq", 1) > 1
 
 
-GLM_DSA = Family("glm_moe_dsa", _read_glm_dsa, defaults={"rms_norm_eps": 1e-5, "first_k_dense_replace": 3})
+GLM_DSA = Family(
+    "glm_moe_dsa",
+    _read_glm_dsa,
+    defaults={**common.text_defaults(202_752, bos=0, eos=1), "rms_norm_eps": 1e-5, "first_k_dense_replace": 3},
+)
 
 
 def _read_kimi_linear(config: ConfigJson) -> Architecture:
@@ -90,4 +98,14 @@ def _read_kimi_linear(config: ConfigJson) -> Architecture:
     return Architecture(mixers, layers, common.read_settings(config), experts, Names(recurrence="self_attn"))
 
 
-KIMI_LINEAR = Family("kimi_linear", _read_kimi_linear, defaults={"rms_norm_eps": 1e-5, "first_k_dense_replace": 1})
+KIMI_LINEAR = Family(
+    "kimi_linear",
+    _read_kimi_linear,
+    defaults={
+        **common.text_defaults(None, bos=163_584, eos=163_586, pad=163_839),
+        "model_max_length": 1_048_576,
+        "rms_norm_eps": 1e-5,
+        "first_k_dense_replace": 1,
+    },
+    length_key="model_max_length",
+)

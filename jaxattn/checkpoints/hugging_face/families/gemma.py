@@ -65,7 +65,13 @@ GEMMA2 = Family(
     _read_gemma2,
     _write_gemma2,
     "Gemma2ForCausalLM",
-    defaults={**_DEFAULTS, "vocab_size": 256_000, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    defaults={
+        **_DEFAULTS,
+        **common.text_defaults(8192, bos=2, eos=1, pad=0),
+        "vocab_size": 256_000,
+        "attn_logit_softcapping": 50,
+        "final_logit_softcapping": 30,
+    },
 )
 
 
@@ -89,5 +95,11 @@ GEMMA3 = Family(
     _read_gemma3,
     _write_gemma3,
     "Gemma3ForCausalLM",
-    defaults={**_DEFAULTS, "vocab_size": 262_208, "rope_theta": 1_000_000, "sliding_window_pattern": 6},
+    defaults={
+        **_DEFAULTS,
+        **common.text_defaults(131_072, bos=2, eos=1, pad=0),
+        "vocab_size": 262_208,
+        "rope_theta": 1_000_000,
+        "sliding_window_pattern": 6,
+    },
 )

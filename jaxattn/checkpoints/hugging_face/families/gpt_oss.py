@@ -14,5 +14,14 @@ def _read_gpt_oss(config: ConfigJson) -> Architecture:
 
 
 GPT_OSS = Family(
-    "gpt_oss", _read_gpt_oss, defaults={"rms_norm_eps": 1e-5, "rope_theta": 150_000, "attention_bias": True}
+    "gpt_oss",
+    _read_gpt_oss,
+    defaults={
+        **common.text_defaults(131_072),
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150_000,
+        "attention_bias": True,
+        "head_dim": 64,
+        "num_key_value_heads": 8,
+    },
 )

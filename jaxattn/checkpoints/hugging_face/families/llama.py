@@ -26,7 +26,7 @@ def _write_llama(model: Model) -> Tree | None:
     }
 
 
-LLAMA = Family("llama", _read_llama, _write_llama, "LlamaForCausalLM")
+LLAMA = Family("llama", _read_llama, _write_llama, "LlamaForCausalLM", common.text_defaults(2048, bos=1, eos=2))
 
 
 def _read_mistral(config: ConfigJson) -> Architecture:
@@ -53,7 +53,7 @@ def _write_ministral(model: Model) -> Tree | None:
     return mistral | {"layer_types": common.write_layer_types(model)}
 
 
-_MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8}
+_MISTRAL_DEFAULTS = {**common.text_defaults(131_072, bos=1, eos=2), "sliding_window": 4096, "num_key_value_heads": 8}
 MISTRAL = Family("mistral", _read_mistral, _write_mistral, "MistralForCausalLM", _MISTRAL_DEFAULTS)
 MINISTRAL = Family("ministral", _read_mistral, _write_ministral, "MinistralForCausalLM", _MISTRAL_DEFAULTS)
 
@@ -92,5 +92,11 @@ SMOLLM3 = Family(
     _read_smollm3,
     _write_smollm3,
     "SmolLM3ForCausalLM",
-    defaults={"rope_theta": 2e6, "num_key_value_heads": 4, "no_rope_layer_interval": 4, "tie_word_embeddings": True},
+    defaults={
+        **common.text_defaults(32_768, bos=128_000, eos=128_001, pad=128_004),
+        "rope_theta": 2e6,
+        "num_key_value_heads": 4,
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+    },
 )

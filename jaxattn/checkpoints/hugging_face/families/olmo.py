@@ -36,7 +36,12 @@ OLMO3 = Family(
     _read_olmo3,
     _write_olmo3,
     "Olmo3ForCausalLM",
-    defaults={"rope_theta": 500_000, "rms_norm_eps": 1e-5, "sliding_window": 4096},
+    defaults={
+        **common.text_defaults(2048, eos=50_279, pad=1),
+        "rope_theta": 500_000,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 4096,
+    },
 )
 
 
@@ -79,5 +84,9 @@ OLMO_HYBRID = Family(
     _read_olmo_hybrid,
     _write_olmo_hybrid,
     "OlmoHybridForCausalLM",
-    defaults={"linear_conv_kernel_dim": 4, "linear_allow_neg_eigval": True},
+    defaults={
+        **common.text_defaults(65_536, eos=100_257, pad=100_277),
+        "linear_conv_kernel_dim": 4,
+        "linear_allow_neg_eigval": True,
+    },
 )

@@ -39,7 +39,11 @@ def _write_qwen2(model: Model) -> Tree | None:
 
 
 QWEN2 = Family(
-    "qwen2", _read_qwen2, _write_qwen2, "Qwen2ForCausalLM", defaults={"sliding_window": 4096, "max_window_layers": 28}
+    "qwen2",
+    _read_qwen2,
+    _write_qwen2,
+    "Qwen2ForCausalLM",
+    defaults={**common.text_defaults(32_768), "sliding_window": 4096, "max_window_layers": 28},
 )
 
 
@@ -62,7 +66,13 @@ QWEN3 = Family(
     _read_qwen3,
     _write_qwen3,
     "Qwen3ForCausalLM",
-    defaults={"sliding_window": 4096, "max_window_layers": 28, "head_dim": 128, "num_key_value_heads": 32},
+    defaults={
+        **common.text_defaults(32_768),
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+        "head_dim": 128,
+        "num_key_value_heads": 32,
+    },
 )
 
 
@@ -96,12 +106,18 @@ def _write_qwen3_5(model: Model) -> Tree | None:
     return proposal
 
 
+_HYBRID_DEFAULTS = {
+    **common.text_defaults(32_768),
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "head_dim": 256,
+}
 QWEN3_5 = Family(
     "qwen3_5_text",
     _read_qwen3_5,
     _write_qwen3_5,
     "Qwen3_5ForCausalLM",
-    defaults={"partial_rotary_factor": 0.25, "full_attention_interval": 4, "head_dim": 256},
+    defaults={**_HYBRID_DEFAULTS, "num_key_value_heads": 4},
 )
 
 
@@ -117,5 +133,5 @@ def _read_qwen3_next(config: ConfigJson) -> Architecture:
 QWEN3_NEXT = Family(
     "qwen3_next",
     _read_qwen3_next,
-    defaults={"partial_rotary_factor": 0.25, "full_attention_interval": 4, "decoder_sparse_step": 1},
+    defaults={**_HYBRID_DEFAULTS, "num_key_value_heads": 2, "decoder_sparse_step": 1},
 )

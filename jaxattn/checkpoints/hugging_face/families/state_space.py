@@ -100,7 +100,13 @@ MAMBA = Family(
     _read_mamba,
     _write_mamba,
     "MambaForCausalLM",
-    defaults={**_DEFAULTS, "state_size": 16, "expand": 2, "tie_word_embeddings": True},
+    defaults={
+        **_DEFAULTS,
+        **common.text_defaults(None, bos=0, eos=0, pad=0),
+        "state_size": 16,
+        "expand": 2,
+        "tie_word_embeddings": True,
+    },
 )
 
 
@@ -123,7 +129,13 @@ def _write_mamba2(model: Model) -> Tree | None:
     }
 
 
-MAMBA2 = Family("mamba2", _read_mamba2, _write_mamba2, "Mamba2ForCausalLM", _DEFAULTS)
+MAMBA2 = Family(
+    "mamba2",
+    _read_mamba2,
+    _write_mamba2,
+    "Mamba2ForCausalLM",
+    defaults={**_DEFAULTS, **common.text_defaults(None, bos=0, eos=2, pad=1)},
+)
 
 
 def _read_nemotron_h(config: ConfigJson) -> Architecture:
@@ -209,7 +221,14 @@ NEMOTRON_H = Family(
     _read_nemotron_h,
     _write_nemotron_h,
     "NemotronHForCausalLM",
-    defaults={**_DEFAULTS, "head_dim": 128, "num_key_value_heads": 8, "n_groups": 8, "ssm_state_size": 128},
+    defaults={
+        **_DEFAULTS,
+        **common.text_defaults(4096, bos=1, eos=2, pad=0),
+        "head_dim": 128,
+        "num_key_value_heads": 8,
+        "n_groups": 8,
+        "ssm_state_size": 128,
+    },
 )
 
 
@@ -291,5 +310,11 @@ GRANITE = Family(
     _read_granite,
     _write_granite,
     "GraniteMoeHybridForCausalLM",
-    defaults={"num_local_experts": 8, "mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_conv_bias": True},
+    defaults={
+        **common.text_defaults(2048, bos=1, eos=2),
+        "num_local_experts": 8,
+        "mamba_n_groups": 1,
+        "mamba_d_conv": 4,
+        "mamba_conv_bias": True,
+    },
 )
