@@ -39,7 +39,7 @@ class _Passes(NamedTuple):
 def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
     """Raises `AssertionError` unless a tiny `mixer`, with perturbed weights, keeps the rules.
 
-    - It is causal, and lets nothing cross from one document, or from padding, to another.
+    - It is causal, and lets nothing cross from one document, or from padding, to another, even if that is NaN.
     - Its output depends on its input, and every parameter gets a finite gradient.
     - It declares at least half of the FLOPs that its projections cost.
     - It holds no RNG state, and doesn't change its own variables.
@@ -123,6 +123,7 @@ def _check_training(layer: Mixer, phase: Phase, x: np.ndarray, other: np.ndarray
     expected = alone.outputs[:, :-_CUT]
     after_document = run(delayed, first_id=1)
     _require(_close(after_document.outputs[:, _CUT:], expected), "one document leaks into the next")
+    delayed[:, :_CUT] = np.resize([np.nan, np.inf, -np.inf], (_CUT, 1))
     after_padding = run(delayed, first_id=-1)
     _require(np.isfinite(after_padding.outputs).all(), "padding leaks into a document")
     _require(_close(after_padding.outputs[:, _CUT:], expected), "padding leaks into a document")
@@ -160,8 +161,8 @@ def _check_extend(layer: Mixer, x: np.ndarray) -> None:
         piece_length, wanted_tokens = next(pieces)
         seq_lengths = np.minimum(wanted_tokens, _LENGTH - starts)
         columns = (starts[:, None] + np.arange(piece_length)) % _LENGTH
-        y, cache = extend(layer, x[rows, columns], cache, seq_lengths)
         is_real = np.arange(piece_length) < seq_lengths[:, None]
+        y, cache = extend(layer, np.where(is_real[..., None], x[rows, columns], np.nan), cache, seq_lengths)
         agrees = _close(np.asarray(y)[is_real], full_pass[rows, columns][is_real])
         _require(agrees, f"extend differs from the full pass after {starts} tokens")
         starts = starts + seq_lengths

@@ -116,7 +116,7 @@ class GatedDeltaNet(RecurrentMixer):
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
         q, k, v = self._split(jax.nn.silu(self.conv(self.qkv(x), segment_ids, shard)))
-        beta = self.max_beta * jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        beta = self._beta(x, k)
         out, _ = self.recur(q, k, v, self._log_alpha(x), beta, scale=self.scale, segment_ids=segment_ids, shard=shard)
         return self.out(self._gated(join_heads(self.norm(out)), x))
 
@@ -126,7 +126,7 @@ class GatedDeltaNet(RecurrentMixer):
         cache = cache_for(x, cache)
         mixed, tail = self.conv.extend(self.qkv(x), cache.tail, seq_lengths)
         q, k, v = self._split(jax.nn.silu(mixed))
-        beta = self.max_beta * jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        beta = self._beta(x, k)
         segment_ids = padding(x, seq_lengths)
         out, state = self.recur(
             q, k, v, self._log_alpha(x), beta, scale=self.scale, segment_ids=segment_ids, state=cache.state
@@ -141,6 +141,17 @@ class GatedDeltaNet(RecurrentMixer):
             _unit(split_heads(k, self.head_dim)),
             split_heads(v, self.value_dim),
         )
+
+    def _beta(self, x: Activations, k: PerHead) -> Float[Array, "batch time heads"]:
+        beta = self.max_beta * jax.nn.sigmoid(self.beta(x).astype(jnp.float32))
+        if self.max_beta == 1 or k.dtype.itemsize > 2:
+            return beta
+        # A token multiplies what the state holds for its key by `1 - beta * |k|^2`, which must be -1 to reflect it.
+        # In 16 bits `|k|^2` is 1 only to 1%, and over many tokens that would blow the state up, or fade it.
+        squared_length = jnp.square(k.astype(jnp.float32)).sum(-1)
+        # A key that is far from length 1 was too near zero to be normalised, and needs no correction.
+        squared_length = jnp.where(squared_length > 0.98, squared_length, 1)
+        return beta / jax.lax.stop_gradient(squared_length).repeat(self.heads // self.key_heads, axis=2)
 
     # The two gates. They are all that the other layers of this file change.
 
@@ -228,4 +239,9 @@ class KimiDeltaAttention(GatedDeltaNet):
 
 def _unit(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide * wide).sum(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+    unit = wide * jax.lax.rsqrt((wide * wide).sum(-1, keepdims=True) + 1e-6)
+    if x.dtype.itemsize == 2:
+        # XLA may skip a cast for some of a value's readers, but `_beta` must see the key that the recurrence sees.
+        bits = jnp.finfo(x.dtype)
+        unit = jax.lax.reduce_precision(unit, bits.nexp, bits.nmant)
+    return unit.astype(x.dtype)

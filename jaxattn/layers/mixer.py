@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxattn.errors import InputError
+from jaxattn.layers import blank_padding
 from jaxattn.runtime.registry import register
 
 Activations = Float[Array, "batch time width"]
@@ -23,6 +24,11 @@ Lengths = Float[np.ndarray, " tokens"]
 Flops = Float[np.ndarray, " tokens"]
 
 MIXERS: dict[str, type["Mixer"]] = {}
+_METHODS_WITH_PADDING = {
+    "__call__": blank_padding.by_segment_ids,
+    "with_losses": blank_padding.by_segment_ids,
+    "extend": blank_padding.by_seq_lengths,
+}
 
 
 class Mixer(nnx.Module, abc.ABC):
@@ -30,6 +36,8 @@ class Mixer(nnx.Module, abc.ABC):
 
     A subclass's `__init__` takes the model's width, then keywords. Its annotated keywords are its config keys, except
     for `rngs`, `dtype`, `depth`, `layer` and `norm_eps`, which the model gives to a signature that names them.
+
+    Its `__call__`, `with_losses` and `extend` get ones at the padding of `x`, whatever the caller had there.
 
     Attributes:
         kind: The name by which a config asks for this layer.
@@ -53,6 +61,9 @@ class Mixer(nnx.Module, abc.ABC):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         register(MIXERS, cls, "kind")
+        for name, with_blank_padding in _METHODS_WITH_PADDING.items():
+            if name in vars(cls):
+                setattr(cls, name, with_blank_padding(vars(cls)[name]))
 
     @abc.abstractmethod
     def __call__(self, x: Activations, segment_ids: SegmentIds = None) -> Activations:

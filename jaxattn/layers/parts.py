@@ -17,6 +17,7 @@ PerHead = Float[Array, "batch time _ _"]  # heads, then their channels
 Channels = Float[Array, "batch time channels"]
 
 _FEW_WEIGHTS = 1 << 15
+_DTYPES = "float16", "bfloat16", "float32", "float64"
 
 # Holds a constructor's arguments to their annotations, as a config's keys are.
 validated = pydantic.validate_call(config=pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
@@ -24,7 +25,10 @@ validated = pydantic.validate_call(config=pydantic.ConfigDict(arbitrary_types_al
 
 def compute_dtype(dtype: Any) -> jnp.dtype:
     """Returns the type of a layer's activations. Its weights are always float32."""
-    return jnp.dtype(jnp.float32 if dtype is None else dtype)
+    chosen = jnp.dtype(jnp.float32 if dtype is None else dtype)
+    if chosen.name not in _DTYPES:
+        raise InputError(f"dtype can't be {chosen.name}; the choices: {', '.join(_DTYPES)}")
+    return chosen
 
 
 def head_size(width: int, heads: int, head_dim: int | None) -> int:

@@ -59,6 +59,9 @@ class RecurrentMixer(Mixer):
         scale: float = 1,
     ) -> tuple[PerHead, State]:
         """Runs `ops.delta_rule`, or without `beta`, `ops.linear_attention`. With a `shard`, it spans the devices."""
+        if v.dtype == jnp.float16:
+            # An output sums over the whole past, and can pass float16's 65,504 before the layer has normalised it.
+            q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
         op: Any = ops.linear_attention if beta is None else functools.partial(ops.delta_rule, beta=beta)
         run = functools.partial(
             op, q, k, log_decay=log_decay, segment_ids=segment_ids, scale=scale, backend=self.backend

@@ -117,3 +117,16 @@ def test_the_check_catches(method, fault, message):
 def test_a_kind_cannot_be_taken_twice():
     with pytest.raises(InputError, match=r"'window', which jaxattn\.layers\.sliding_window has taken"):
         type("Mine", (Echo,), {"kind": "window"})
+
+
+def test_nan_in_padding_reaches_no_layer_of_a_users_nor_its_gradient():
+    class Normalising(Echo):
+        def __call__(self, x, segment_ids=None):
+            projected = x @ self.matrix
+            return projected / jnp.linalg.norm(projected, axis=-1, keepdims=True)
+
+    segment_ids, x = np.array([[0, -1, -1]]), np.float32([[[1, 2], [np.nan, np.inf], [0, 0]]])
+    gradient = jax.jit(jax.grad(lambda layer, x, ids: layer(x, segment_ids=ids)[0, 0, 0]))
+    layer = Normalising(2, rngs=None)
+    alone = gradient(layer, x[:, :1], None).matrix[...]
+    np.testing.assert_allclose(gradient(layer, x, segment_ids).matrix[...], alone, rtol=1e-6, equal_nan=False)
