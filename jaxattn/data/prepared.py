@@ -4,6 +4,7 @@ A name such as `data` means other text in each project. So a listing serves the 
 a copy of the cache does it serve another path of the same name.
 """
 
+import contextlib
 import os
 from typing import Any
 
@@ -52,7 +53,10 @@ class Listing:
         """Says whether the name is this project's. All projects share the default cache, so the first keeps it."""
         if not self._is_default_cache:
             return True
-        claim = self._namesakes / "claim"
-        if not claim.exists():
-            claim.write_text(self._file.name)
-        return claim.read_text() == self._file.name
+        this_copy = digest_of(repr(self._cache_identity()))
+        claim = self._namesakes / f"{self._file.stem}.{this_copy}"
+        if any(other != claim for other in self._namesakes.glob(f"*.{this_copy}")):
+            return False
+        with contextlib.suppress(OSError):  # a finished cache may be read-only
+            claim.touch()
+        return True

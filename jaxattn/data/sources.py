@@ -162,12 +162,13 @@ def _files(key: str, source: str, config: DataConfig) -> _Files:
         return _present_files(key, source, config)
     except Absent:
         location, _ = _without_split(source)
-        is_an_empty_folder = Path(location).expanduser().is_dir()
+        root = root_of(location)
+        is_an_empty_folder = root.is_dir() and root != Path()  # this project's own, then, and not the prepared one
         listing = _listing(key, source, config).read(by_name=not is_an_empty_folder)
         if listing is None:
             raise
     return {
-        root_of(location) / name: functools.partial(_listed_part, key, source, listing["path"], summary)
+        root / name: functools.partial(_listed_part, key, source, listing["path"], summary)
         for name, summary in listing["files"].items()
     }
 
@@ -298,9 +299,9 @@ def note_as_prepared(config: DataConfig) -> None:
         _list_files(key, source, source_config)
     for name, found in training_sources(config).items():
         roles = {"source": config.sources[name].source, "validation": found.validation, "test": found.test}
-        for role, source in roles.items():
-            if source:
-                _list_files(config.key_of(name, role), source, config.alone(name))
+        for role, path in roles.items():
+            if path:
+                _list_files(config.key_of(name, role), path, config.alone(name))
 
 
 def _list_files(key: str, source: str, config: DataConfig) -> None:

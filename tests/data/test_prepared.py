@@ -53,17 +53,18 @@ def test_another_project_does_not_get_the_text(enter, tmp_path, source, shared_f
     assert refusal(source, **settings).startswith(f"data.source {source!r}")
 
 
-def test_a_copy_serves_the_first_project_that_lacks_the_files(enter, on_another_machine):
+@pytest.mark.parametrize("source", ["data", "data/*.txt"])
+def test_a_copy_serves_the_first_project_that_lacks_the_files(enter, on_another_machine, source):
     enter("first")
-    digests = prepare()
+    digests = prepare(source)
     on_another_machine()
     enter("empty")
     Path("data").mkdir()
-    assert "holds no files" in refusal("data")
+    assert "holds no files" in refusal(source)
     enter("clone")
-    assert corpus_of("data").digests == corpus_of("data").digests == digests
+    assert corpus_of(source).digests == corpus_of(source).digests == digests
     enter("unrelated")
-    assert "does not exist" in refusal("data")
+    assert refusal(source).startswith(f"data.source {source!r}")
 
 
 def test_a_copy_does_not_choose_between_two_projects(enter, on_another_machine):
