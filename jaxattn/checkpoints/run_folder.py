@@ -20,6 +20,7 @@ from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import Change, Digests, RunSpec, in_words
 from jaxattn.config.train import TrainConfig
+from jaxattn.data.reading import READING_VERSION
 from jaxattn.data.sources import absolute, relative
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
 from jaxattn.errors import InputError, missing_path
@@ -41,6 +42,7 @@ class RunRecord(Digests):
     model_config = ConfigDict(extra="ignore")
 
     format_version: int
+    reading_version: int = 1  # of the rules by which its sources were read
     data: dict[str, str | None]
     plan: dict[str, Any]  # the steps of each stage, and where in the data it begins
     relative_paths: dict[str, str] = Field({})  # of each source, from the run folder
@@ -230,7 +232,7 @@ class RunFolder:
             return
         differences = in_words(changes)
         if any(change.role == Role.DATA for change in changes):
-            differences += migrate.advice_on_changed_data(self.record().format_version)
+            differences += migrate.advice_on_changed_data(self.record().reading_version)
         advice = "choose another --out"
         if not self._prevents_continuing(spec.config):
             advice += f", and to go on from this run, add train.continue_from={self.path}"
@@ -300,7 +302,8 @@ class RunFolder:
         atomic_write(self.path / "config.yaml", presets.to_yaml(spec.config.with_paths(absolute).model_dump()))
         if tokenizer.json:
             atomic_write(self.path / "tokenizer.json", tokenizer.json)
-        record = {"format_version": FORMAT_VERSION} | spec.digests.model_dump() | paths | facts
+        versions = {"format_version": FORMAT_VERSION, "reading_version": READING_VERSION}
+        record = versions | spec.digests.model_dump() | paths | facts
         write_json(self.path / "run.json", record)
         (self.path / ".started").unlink()
 

@@ -141,9 +141,14 @@ def may_be_any_model(spec: "RunSpec") -> bool:
     return lacks_code or None in (spec.digests.start or {}).values()
 
 
-def advice_on_changed_data(format_version: int) -> str:
+def advice_on_changed_data(reading_version: int) -> str:
     """Returns what to add when a stored run's tokens are not those that its text gives now."""
-    return "; unless the text has changed, it is read otherwise now: see CHANGELOG.md" if format_version == 1 else ""
+    if reading_version > 1:
+        return ""
+    return (
+        "; unless the text has changed, it is read otherwise now, as are a folder of splits (FOLDER@all reads it as "
+        "before), JSON that wraps its records, and text that spells special tokens: see CHANGELOG.md"
+    )
 
 
 def is_of_a_comparison(run: AnyPath) -> bool:

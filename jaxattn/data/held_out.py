@@ -10,6 +10,7 @@ from jaxtyping import Bool
 
 from jaxattn.config.data import DataConfig
 from jaxattn.data.overlap import is_among, mark_overlap
+from jaxattn.data.reading import section_of
 from jaxattn.data.sources import TrainingSource, find_parts, training_sources
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.data.tokenizer import Tokenizer
@@ -59,6 +60,7 @@ class Splitter:
         return Stream.mixed(weighted)
 
     def _split_source(self, name: str, source: TrainingSource, data: DataConfig) -> Splits:
+        entry = data.sources[name]
         stream = self._read_source(name, source, data)
         validation_key = data.key_of(name, "validation")
         test_key = data.key_of(name, "test")
@@ -69,6 +71,8 @@ class Splitter:
         self._left_for_training[stream.digest] = train
         for key, path in paths.items():
             if path:
+                if path not in (entry.validation, entry.test):
+                    log.info("%s is the source's own split, %s", key, path)
                 held_out[key] = self._read_held_out(key, path, train, data.alone(name))
 
         validation = _for_scoring(held_out[validation_key], name, data)
@@ -82,7 +86,7 @@ class Splitter:
         """Returns the held-out text that the user gave, without the documents that are also in `train`."""
         stream = tokenised(key, find_parts(key, path, data), self._tokenizer, data)
         is_repeat = is_among(stream.hashes, [part.hashes for _, part in train.parts])
-        return _without_repeats(is_repeat, stream, key, data)
+        return _without_repeats(is_repeat, stream, key, key, data)
 
 
 def _long_documents(stream: Stream, name: str, data: DataConfig) -> Stream | None:
@@ -193,7 +197,9 @@ def _cut_from_end(
     held_out = {}
     for key, (begin, end) in zip(keys, itertools.pairwise(edges), strict=True):
         name = f"the {key.removeprefix('data.')} text"
-        held_out[key] = _without_repeats(is_repeat[stream.documents(begin, end)], stream.cut(begin, end), name, config)
+        held_out[key] = _without_repeats(
+            is_repeat[stream.documents(begin, end)], stream.cut(begin, end), name, key, config
+        )
     return stream.cut(0, training_end), held_out
 
 
@@ -222,13 +228,13 @@ def _repeats_after(stream: Stream, begin: int) -> Bool[np.ndarray, " documents"]
 
 
 def _without_repeats(
-    is_repeat: Bool[np.ndarray, " documents"], stream: Stream, name: str, config: DataConfig
+    is_repeat: Bool[np.ndarray, " documents"], stream: Stream, name: str, key: str, config: DataConfig
 ) -> Stream:
     if not is_repeat.any():
         return stream
     if is_repeat.all():
-        raise InputError(
-            f"every document of {name} repeats one in data.source; set data.validation and data.test to other text"
-        )
+        section = section_of(key)
+        training_key = "data.mix" if config.mix and section == "data" else f"{section}.source"
+        raise InputError(f"every document of {name} repeats one in {training_key}; set {key} to other text")
     log.info("Leaving out %d of the %d documents of %s, which repeat others", is_repeat.sum(), len(is_repeat), name)
     return stream.only(~is_repeat, config.cache_dir)

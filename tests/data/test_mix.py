@@ -37,6 +37,13 @@ def test_weights_are_shares_of_the_tokens_and_no_sequence_repeats_within_a_pass(
     np.testing.assert_array_equal(sequences.position_counts(numbers), np.bincount(sequences.positions(numbers)))
 
 
+def test_held_out_text_that_only_repeats_its_source_is_refused_by_that_sources_keys(mix, tmp_path):
+    (tmp_path / "some.jsonl").write_text((tmp_path / "web.jsonl").read_text().splitlines()[0])
+    mix["mix"]["web"]["test"] = "some.jsonl"
+    with pytest.raises(InputError, match=r"repeats one in data\.mix\.web\.source; set data\.mix\.web\.test"):
+        load_corpus(DataConfig.parse(mix))
+
+
 def test_each_file_of_a_mix_is_read_a_fixed_number_of_times(mix, tmp_path, monkeypatch):
     opened = []
     monkeypatch.setattr("jaxattn.data.sources.file_documents", lambda path, _: opened.append(path) or [[path.name]])
