@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast, overload
@@ -15,6 +15,7 @@ from jaxattn.config import presets
 from jaxattn.config.data import DataConfig
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
+from jaxattn.data.chat import Messages
 from jaxattn.data.corpus import Corpus, load_corpus
 from jaxattn.data.decoding import UntilStop
 from jaxattn.data.tokenizer import Tokenizer
@@ -100,6 +101,7 @@ class Source(NamedTuple):
             raise InputError(f"dtype can't be {dtype!r}; the choices: float32, bfloat16")
         model, step = self.load_model(LoadedModel, dtype)
         with contextlib.suppress(InputError):  # now, while the files are there; a model without one is still of use
+            self.generation_config()
             self.tokenizer()
         _SOURCES[model] = self._replace(step=step, config=self.config.with_dtype(dtype))
         if model.source.is_half_trained:
@@ -134,7 +136,7 @@ def find_source(name: str | os.PathLike[str], step: int | None = None, revision:
         load_model=published.load_model,
         weights_digest=published.weights_digest,
         text_files=published.text_files,
-        generation_config=published.generation_config,
+        generation_config=cache(published.generation_config),
         max_length=published.description.max_length,
     )
 
@@ -171,7 +173,7 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         load_model=load_model,
         weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
         text_files=origin.text_files if origin else dict,
-        generation_config=origin.generation_config if origin else dict,
+        generation_config=cache(origin.generation_config) if origin else dict,
         max_length=max_length,
         spec=run.spec(),
         training_length=config.train.length,
@@ -231,44 +233,47 @@ class LoadedModel(Model):
         return copy
 
     @overload
-    def generate(self, prompt: str, max_tokens: int = ..., **sampling: Any) -> str: ...
+    def generate(self, prompt: str | Messages, max_tokens: int = ..., **sampling: Any) -> str: ...
     @overload
-    def generate(self, prompt: list[str], max_tokens: int = ..., **sampling: Any) -> list[str]: ...
+    def generate(self, prompt: list[str] | list[Messages], max_tokens: int = ..., **sampling: Any) -> list[str]: ...
 
     def generate(  # type: ignore[misc]
         self,
-        prompt: str | list[str],
+        prompt: str | Messages | list[str] | list[Messages],
         max_tokens: int = 128,
         *,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int = 0,
         stop: str | Sequence[str] = (),
     ) -> str | list[str]:
-        """Continues a text, or a batch of them.
+        """Continues a text or answers a conversation, or a batch of either.
 
         Args:
-            prompt: One text, or a list.
+            prompt: A text; or messages such as `[{"role": "user", "content": "Why?"}]`, which the model's chat
+                template turns into one; or a list of those.
             max_tokens: The most to add to each. An end-of-text token ends one sooner.
             temperature: 0 is greedy. By default 0, or 1 with `top_k` or `top_p`.
             top_k: Sample from this many of the likeliest tokens.
             top_p: Sample from the fewest tokens that have this probability.
+            repetition_penalty: Above 1, a token that has occurred is less likely. By default a published model's own.
             seed: The same seed gives the same text.
             stop: A text ends before the first of these strings.
 
         Returns:
             The new text, without the prompt; for a list of prompts, a list.
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        if not all(isinstance(each, str) for each in prompts):
-            raise InputError("a prompt must be text, or a list of texts")
-        sampling = generation.Sampling.given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        steps = list(
-            self.stream([self.tokenizer.encode(each, start=True) for each in prompts], max_tokens, sampling, stop)
+        is_batch = _is_batch(prompt)
+        prompts = cast(list[str | Messages], prompt if is_batch else [prompt])
+        sampling = generation.Sampling.given(
+            temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
         )
-        texts = ["".join(step[number][1] for step in steps) for number in range(len(prompts))]
-        return texts[0] if isinstance(prompt, str) else texts
+        encoded = [self.tokenizer.encode_prompt(each) for each in prompts]
+        steps = list(self.stream(encoded, max_tokens, sampling, stop))
+        texts = ["".join(step[number][1] for step in steps) for number in range(len(encoded))]
+        return texts if is_batch else texts[0]
 
     def stream(
         self,
@@ -279,6 +284,8 @@ class LoadedModel(Model):
     ) -> Iterator[list[tuple[int | None, str]]]:
         """Yields each encoded prompt's next token, or None once it has ended, and the text that is now certain."""
         tokenizer = self.tokenizer
+        if sampling.repetition_penalty is None:
+            sampling = sampling.replace(repetition_penalty=self.source.generation_config().get("repetition_penalty"))
         texts = [UntilStop(tokenizer.decoder(prompt), [stop] if isinstance(stop, str) else stop) for prompt in prompts]
         with kept_on_disk():
             for tokens in generation.generate(
@@ -289,3 +296,10 @@ class LoadedModel(Model):
                     break
         if any(text.held for text in texts):
             yield [text.add(None) for text in texts]
+
+
+def _is_batch(prompt: object) -> bool:
+    """Says whether it is several prompts, and not one text or one list of messages."""
+    if isinstance(prompt, str | Mapping) or not isinstance(prompt, Collection):
+        return False
+    return not any(isinstance(element, Mapping) for element in prompt)

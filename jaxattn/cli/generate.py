@@ -12,12 +12,19 @@ from jaxattn.cli.plugins import Plugins
 def generate(
     model: StoredModel,
     prompts: Annotated[list[str], typer.Option("--prompt", help="Text to continue. Repeat it for a batch.")],
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Ask each prompt as a user's message, in the model's chat template.")
+    ] = False,
     max_tokens: Annotated[int, typer.Option(help="The most to add to each prompt.")] = 128,
     temperature: Annotated[
         float | None, typer.Option(help="0 is greedy.", show_default="0, or 1 with --top-k or --top-p")
     ] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from the fewest that have this probability.")] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(help="Above 1, a token that has occurred is less likely.", show_default="the model's"),
+    ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same text.")] = 0,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeat it for several.")] = None,
     dtype: Dtype = None,
@@ -32,12 +39,15 @@ def generate(
         if not as_json:
             print(text, end="", flush=True)
 
-    sampling = Sampling.given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    sampling = Sampling.given(
+        temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty, seed=seed
+    )
     loaded = jaxattn.load(model, step=step, dtype=dtype)
-    encoded = [loaded.tokenizer.encode(prompt, start=True) for prompt in prompts]
+    encoded = [loaded.tokenizer.encode_prompt(_as_message(prompt) if chat else prompt) for prompt in prompts]
     steps = loaded.stream(encoded, max_tokens, sampling, stop or ())
     results: list[dict[str, Any]] = [{"prompt": prompt, "text": "", "tokens": []} for prompt in prompts]
-    show(prompts[0])
+    after_prompt = "\n\n" if chat else ""
+    show(prompts[0] + after_prompt)
     for pieces in steps:
         _, first_prompts_text = pieces[0]
         show(first_prompts_text)
@@ -46,7 +56,11 @@ def generate(
             if token is not None:
                 result["tokens"].append(token)
     for result in results[1:]:
-        show(f"\n\n---\n\n{result['prompt']}{result['text']}")
+        show(f"\n\n---\n\n{result['prompt']}{after_prompt}{result['text']}")
     show("\n")
     if as_json:
         show_json(results)
+
+
+def _as_message(prompt: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}]

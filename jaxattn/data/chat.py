@@ -19,6 +19,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Datasets have these names for a model's reasoning, and templates read either of the first two.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# No template changes this text, except that it may trim the space.
+_CUT_HERE = "JAXATTN_MESSAGE_GOES_ON "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +37,34 @@ class ChatTemplate:
 
     def render(self, messages: Messages, *, generation_prompt: bool = False, **variables: Any) -> str:
         """Returns the conversation's text. `variables` are the template's own, such as `tools`."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise InputError("a conversation must be a list of at least one message")
         context = {"tools": None, "documents": None, **self.special_tokens, **variables}
-        context["messages"] = [_normalised(message) for message in messages]
+        context["messages"] = _normalised(messages)
         context["add_generation_prompt"] = generation_prompt
         try:
             return _compile(self.source).render(context)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template can't render these messages: {error}") from None
 
+    def render_unfinished(self, messages: Messages, **variables: Any) -> str:
+        """Returns the text up to the end of the last message's content, for a model to go on from."""
+        *earlier, last = _normalised(messages)
+        if not isinstance(last.get("content"), str):
+            raise InputError("to be continued, the last message's content must be text")
+        text = self.render([*earlier, last | {"content": last["content"] + _CUT_HERE}], **variables)
+        before, marker, after = text.rpartition(_CUT_HERE.rstrip())
+        if not marker:
+            raise InputError("the chat template leaves out the last message, so that can't be continued")
+        template_trims = not after.startswith(" ")
+        return before.rstrip() if template_trims else before
 
-def _normalised(message: Mapping[str, Any]) -> dict[str, Any]:
+
+def _normalised(messages: Messages) -> list[dict[str, Any]]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError("a conversation must be a list of at least one message")
+    return [_normalised_message(message) for message in messages]
+
+
+def _normalised_message(message: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the message without its null fields, which a table gives to every row that lacks one."""
     if not isinstance(message, Mapping):
         raise InputError(f"a message must have a role and its content, and not be a {type(message).__name__}")

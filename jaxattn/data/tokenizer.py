@@ -129,14 +129,36 @@ class Tokenizer:
             generation_prompt: End with the opening of the assistant's reply.
             variables: The template's own, such as `tools` or `enable_thinking`.
         """
+        return self.required_chat_template.render(messages, generation_prompt=generation_prompt, **variables)
+
+    def chat_prompt(self, messages: Messages, **variables: Any) -> str:
+        """Returns the text that the assistant's reply follows. If the last message is its own, it continues that."""
+        template = self.required_chat_template
+        last = messages[-1] if messages else None
+        if isinstance(last, Mapping) and last.get("role") == "assistant":
+            return template.render_unfinished(messages, **variables)
+        return template.render(messages, generation_prompt=True, **variables)
+
+    def encode_prompt(self, prompt: str | Messages) -> list[int]:
+        """Returns the tokens of a text, or of a conversation, whose template puts in any start token itself."""
+        if isinstance(prompt, str):
+            return self.encode(prompt, start=True)
+        if not isinstance(prompt, Sequence):
+            raise InputError(f"a prompt must be text or a list of messages, and not a {type(prompt).__name__}")
+        return self.encode(self.chat_prompt(prompt))
+
+    @property
+    def required_chat_template(self) -> ChatTemplate:
         if self.chat_template is None:
             raise InputError("the model has no chat template, so it can't read messages; give it plain text")
-        return self.chat_template.render(messages, generation_prompt=generation_prompt, **variables)
+        return self.chat_template
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Returns the tokens' text. Ids that stand for no text are left out."""
         self._check_has_text()
         tokens = [token for token in map(int, ids) if 0 <= token < self.text_ids]
+        if skip_special_tokens:
+            tokens = [token for token in tokens if token not in self.special_tokens and token != self.unknown]
         token_bytes = self._token_bytes
         if token_bytes is None:
             data = bytes(tokens)

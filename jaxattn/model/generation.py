@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError, RunError
 from jaxattn.model.decoder import Cache, Model
@@ -21,13 +21,18 @@ _SHORT_PIECE = 64
 _SMALLEST_CACHE = 256
 _GROWTH = 4
 
-Step = Callable[[list[Array], Cache, np.ndarray | Array, np.ndarray, np.uint32], tuple[Int[Array, "batch 1"], Cache]]
+# Which tokens each sequence holds so far. It is kept only for a repetition penalty.
+Seen = Bool[Array, "batch vocab"] | None
+Step = Callable[
+    [list[Array], Cache, Seen, np.ndarray | Array, np.ndarray, np.uint32], tuple[Int[Array, "batch 1"], Cache, Seen]
+]
 
 
 class Sampling(Section):
     temperature: NonNegativeFloat = 0  # 0 is greedy
     top_k: PositiveInt | None = None
     top_p: float = Field(default=1, gt=0, le=1)
+    repetition_penalty: PositiveFloat | None = None  # None leaves it to a published model, and 1 is no penalty
     seed: int = Field(default=0, ge=0, lt=2**32)
 
     @classmethod
@@ -78,20 +83,23 @@ def generate(
     all_real = np.ones((len(prompts), 1), bool)
     running = np.ones(len(prompts), bool)
 
-    def chunked_prefill() -> tuple[Array, Cache]:
+    def chunked_prefill() -> tuple[Array, Cache, Seen]:
         capacity = _capacity(max(map(len, sequences)), longest_prompt + max_tokens)
         cache = model.init_cache(len(sequences), capacity)
+        seen = None
+        if sampling.repetition_penalty not in (None, 1):
+            seen = jnp.zeros((len(sequences), model.settings.vocab_size), bool)
         for tokens in _pieces(sequences):
-            latest, cache = step(weights, cache, tokens, tokens >= 0, seed)
-        return latest, cache
+            latest, cache, seen = step(weights, cache, seen, tokens, tokens >= 0, seed)
+        return latest, cache, seen
 
-    latest, cache = chunked_prefill()
+    latest, cache, seen = chunked_prefill()
     for count in range(1, max_tokens + 1):
         previous = latest
         goes_on = count < max_tokens
         is_full = cache.max_length is not None and longest_prompt + count > cache.max_length
         if goes_on and not is_full:  # the device works on the next while this one is shown
-            latest, cache = step(weights, cache, latest, all_real, seed)
+            latest, cache, seen = step(weights, cache, seen, latest, all_real, seed)
         chosen = np.asarray(previous)[:, 0]
         if (chosen[running] < 0).any():
             raise RunError("the logits are NaN: the weights aren't finite, or a token is outside the vocabulary")
@@ -103,7 +111,7 @@ def generate(
             sequence.append(token)
         if goes_on and is_full:
             del cache  # before the larger one is made
-            latest, cache = chunked_prefill()
+            latest, cache, seen = chunked_prefill()
 
 
 def _capacity(tokens: int, final_tokens: int) -> int:
@@ -141,16 +149,22 @@ def _step_for(structure: jax.tree_util.PyTreeDef, sampling: Sampling, vocab_size
     def step(
         weights: list[Array],
         cache: Cache,
+        seen: Seen,
         tokens: Int[Array, "batch time"],
         mask: Bool[Array, "batch time"],
         seed: UInt32[Array, ""],
-    ) -> tuple[Int[Array, "batch 1"], Cache]:
+    ) -> tuple[Int[Array, "batch 1"], Cache, Seen]:
         model = jax.tree.unflatten(structure, weights)
         logits, cache = model.extend(tokens, cache, mask, last_only=True)
+        if seen is not None:
+            seen = seen.at[jnp.arange(len(tokens))[:, None], tokens].max(mask)
+            penalty = sampling.repetition_penalty or 1
+            penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
+            logits = jnp.where(seen[:, None], penalised, logits)
         # A sequence's draws depend on the seed, its number and its length, and not on the others.
         sequence_keys = jax.random.split(jax.random.key(seed), len(tokens))
         keys = jax.vmap(jax.random.fold_in)(sequence_keys, cache.lengths)
         chosen = jax.vmap(sampling.choose)(logits[:, 0, :vocab_size], keys)
-        return jnp.where(jnp.isnan(logits).any(-1), -1, chosen[:, None]).astype(jnp.int32), cache
+        return jnp.where(jnp.isnan(logits).any(-1), -1, chosen[:, None]).astype(jnp.int32), cache, seen
 
     return jax.jit(step, donate_argnames="cache")

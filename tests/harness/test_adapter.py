@@ -3,10 +3,14 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import jaxattn
 from jaxattn.errors import InputError
+from jaxattn.model import generation
+from tests.checkpoints.test_text import FACTS
+from tests.checkpoints.with_text import CHAT, TEMPLATE, with_text
 from tests.evaluation.subjects import checkpoint, downloaded, letters, log_probabilities
 from tests.harness.tasks import EXPECTED, MODEL, responses
 from tests.training.tiny import Tiny
@@ -81,3 +85,32 @@ def test_each_answer_is_cached_as_it_comes(adapter):
         adapter.generate_until(requests(*(("it", {"max_gen_toks": count}) for count in (2, 2, 999))))
     adapter.loglikelihood(requests(("it", " is")))
     assert kept == ["generate_until"] * 2 + ["loglikelihood"]
+
+
+def test_the_harnesss_seed_decides_the_samples(adapter):
+    def samples(seed):
+        np.random.seed(seed)  # as the harness does
+        return adapter.generate_until(requests(*[("it", {"max_gen_toks": 8, "do_sample": True, "temperature": 2})] * 2))
+
+    first = samples(1)
+    assert first == samples(1) != samples(2) and first[0] != first[1]
+
+
+def test_special_tokens_are_left_out_of_an_answer(adapter, monkeypatch):
+    tokens = [*letters("a"), 1, *letters("b"), 0, *letters("c")]
+    monkeypatch.setattr(generation, "generate", lambda *_, **__: ([token] for token in tokens))
+    stops = [], ["<s>"], ["bc"]
+    answers = adapter.generate_until(requests(*(("it", {"max_gen_toks": 8, "until": stop}) for stop in stops)))
+    assert answers == ["abc", "a", "a"]
+
+
+def test_the_chat_template_and_the_options_of_the_harnesss_own_model(harness, adapter, tmp_path):
+    with pytest.raises(InputError, match="no chat template"):
+        adapter.apply_chat_template(CHAT)
+    folder = str(with_text("llama", tmp_path / "chat"))
+    with pytest.raises(InputError, match="can't have peft"):
+        harness.HarnessModel(folder, peft="adapter")
+    chat = harness.HarnessModel(folder, trust_remote_code=True)
+    assert chat.tok_encode(chat.apply_chat_template(CHAT)) == FACTS["llama"]["chat"]
+    assert chat.apply_chat_template(CHAT, add_generation_prompt=False).endswith("<|im_start|>assistant\nsat")
+    assert chat.chat_template(True) == TEMPLATE and chat.tokenizer_name != adapter.tokenizer_name

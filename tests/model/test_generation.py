@@ -150,3 +150,34 @@ def test_the_command_prints_each_prompt_with_its_continuation(capsys, checkpoint
 def test_a_wrong_option_gets_one_line(capsys, checkpoint, arguments, message):
     (line,) = command(capsys, checkpoint, "--prompt", "w5", *arguments, status=2).splitlines()
     assert message in line
+
+
+def test_a_conversation_is_answered_in_the_models_template(capsys, checkpoint):
+    question = [{"role": "user", "content": "w5"}]
+    assert "no chat template" in command(capsys, checkpoint, "--prompt", "w5", "--chat", status=2)
+    template = "{% for message in messages %}w7 {{ message.content }} w8{% endfor %}"
+    (checkpoint / "chat_template.jinja").write_text(template + "{% if add_generation_prompt %} w9{% endif %}")
+    model = jaxattn.load(checkpoint)
+    replies = model.generate([question, question], 3)
+    assert replies == model.generate(["w7 w5 w8 w9"] * 2, 3) != model.generate(["w5"] * 2, 3)
+    printed = command(capsys, checkpoint, "--prompt", "w5", "--prompt", "w5", "--chat", "--max-tokens", 3)
+    assert printed == f"w5\n\n{replies[0]}\n\n---\n\nw5\n\n{replies[1]}\n"
+    for wrong in (question[0], 5, [5], ["w5", *question]):
+        with pytest.raises(InputError, match="must"):
+            model.generate(wrong)
+
+
+@pytest.mark.slow
+def test_generation_takes_the_models_repetition_penalty_and_its_tokenizers_end_token(checkpoint):
+    (checkpoint / "generation_config.json").write_text('{"repetition_penalty": 3, "eos_token_id": 31}')
+    model, tokens = jaxattn.load(checkpoint), [5, 6]
+    for _ in range(8):
+        logits = np.array(model([tokens + [0] * (10 - len(tokens))]))[0, len(tokens) - 1, :30]
+        logits[tokens] = np.minimum(logits[tokens] / 3, logits[tokens] * 3)
+        tokens.append(int(logits.argmax()))
+    words = [model.tokenizer.decode([5, token]).removeprefix("w5") for token in tokens[2:]]
+    assert model.generate("w5 w6", 8) == "".join(words) != model.generate("w5 w6", 8, repetition_penalty=1)
+
+    stop = tokens[5]
+    (checkpoint / "tokenizer_config.json").write_text(json.dumps({"eos_token": f"▁w{stop}"}))
+    assert jaxattn.load(checkpoint).generate("w5 w6", 8) == "".join(words[: tokens.index(stop, 2) - 2])
