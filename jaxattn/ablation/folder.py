@@ -15,7 +15,7 @@ from jaxattn.ablation import results, study
 from jaxattn.ablation.study import OUTPUTS, STUDY, SUPERSEDED, Run, Study
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config.key_roles import Role
-from jaxattn.config.migrate import ARM_INFO
+from jaxattn.config.migrate import ARM_INFO, has_a_report
 from jaxattn.config.spec import Change, RunSpec, in_words
 from jaxattn.errors import InputError, RunError
 from jaxattn.runtime.files import atomic_write, read_json, write_json
@@ -53,7 +53,8 @@ class StudyFolder:
     def check_can_write(self, runs: list[Run]) -> None:
         """Refuses a folder in which another program's files, or a newer jaxattn's, would be replaced."""
         has_runs = any(RunFolder(path).is_of_a_comparison for path in self.run_folders())
-        is_ours = has_runs or (self.path / _LOCKS).exists() or (self.path / _WRITTEN).exists()
+        has_hidden_files = (self.path / _LOCKS).exists() or (self.path / _WRITTEN).exists()
+        is_ours = has_runs or has_hidden_files or has_a_report(self.path)
         foreign = [name for name in (*OUTPUTS, STUDY) if (self.path / name).is_dir() or not is_ours]
         for run in runs:
             arm = _json_or_none(self.path / run.folder / ARM_INFO)

@@ -45,7 +45,7 @@ def cost(
     if plot:
         from jaxattn.evaluation import figures, plots
 
-        plots.save(figures.of_costs(results), plot)
+        plots.save(figures.of_costs(results), plot, "cost")
     if as_json and len(names) > 1:
         show_json([{"model": name} | result for name, result in results.items()])
     elif as_json:

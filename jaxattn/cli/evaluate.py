@@ -74,7 +74,7 @@ def evaluate(
     plugin: Plugins = None,
 ) -> None:
     """Score models on text, or runs on their task. Several models or lengths are set side by side."""
-    from jaxattn.evaluation import figures, plots, side_by_side
+    from jaxattn.evaluation import figure_folder, figures, plots, side_by_side
 
     names, overrides = names_and_overrides(words)
     lengths = _parse_lengths(length)
@@ -107,9 +107,11 @@ def evaluate(
         else:
             _show_side_by_side(results)
     else:
+        if out:
+            figure_folder.check_can_hold_figures(out)
         result = jaxattn.evaluate(names[0], data, lengths[0] if lengths else None, **options)
         if out:
-            plots.save(figures.of_scores({names[0]: result}), out)
+            plots.save(figures.of_scores({names[0]: result}), out, "eval")
         if as_json:
             show_json(result)
         else:

@@ -8,6 +8,7 @@
 A comparison from before `study.json` kept each run's code in `mixers.json`, and the number of its recipe in `arm.json`.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -162,3 +163,31 @@ def has_the_first_recipe(run: Path) -> bool:
         return False
     arm = run / ARM_INFO
     return not arm.exists() or read_json(arm).get("protocol") == 1
+
+
+# The figures and tables that each command wrote, before a folder had a list of them.
+_UNLISTED_NAMES = {
+    "report": r"table|(\d+-)?(each-arms-gap-.*|the-sweep-of-.*|loss-by-position|attention-to-a-.*|.*-against-.*)",
+    "eval": r"loss-by-position|attention-kept|first-token|sink-heads|attention-map(-\d+)?",
+    "cost": r"cache-bytes|total-bytes-per-token|train-flops-per-token",
+}
+# Matplotlib dates a figure unless it is told not to, as we did. A table without a ranking was empty.
+_UNLISTED_CONTENT = {
+    ".svg": rb"(?!.*<dc:date>).*<dc:title>Matplotlib v",
+    ".pdf": rb"(?!.*/CreationDate).*/Creator \(Matplotlib v",
+    ".tex": rb"\Z|\\begin\{table\}.*\narm & [^\n]* & cached & read/token",
+    ".md": rb"\Z|.*\n\| arm \| [^\n]* \| cached \| read/token",
+}
+
+
+def looks_like_a_file_of(command: str, path: Path) -> bool:
+    """Says whether a figure or a table has a name and a form that the command of an earlier release gave its own."""
+    if path.suffix not in _UNLISTED_CONTENT or not re.fullmatch(_UNLISTED_NAMES[command], path.stem):
+        return False
+    return re.match(_UNLISTED_CONTENT[path.suffix], path.read_bytes(), re.DOTALL) is not None
+
+
+def has_a_report(folder: Path) -> bool:
+    """Says whether any release wrote the folder's `report.html`. A copy of a folder may lack its hidden files."""
+    page = folder / "report.html"
+    return page.is_file() and b"<title>jaxattn: " in page.read_bytes()

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from jaxattn.evaluation import plots
 from jaxattn.evaluation.plots import Series
+from jaxattn.runtime.short_paths import without_absolute_paths
 
 Results = dict[str, dict[str, Any]]
 
@@ -24,6 +25,7 @@ _BY_LAYER = {
 
 def of_costs(results: Results) -> dict[str, Figure]:
     """Draws each cost against the length."""
+    results = _with_short_names(results)
     styles = plots.styles(list(results))
     figures = {}
     for key, axis in _COST_AXES.items():
@@ -38,6 +40,7 @@ def of_costs(results: Results) -> dict[str, Figure]:
 
 def of_scores(results: Results) -> dict[str, Figure]:
     """Draws the loss by position, and whichever measures by layer and attention maps the results have."""
+    results = _with_short_names(results)
     styles = plots.styles(list(results))
     figures = {"loss-by-position": _loss_by_position(results, styles)}
     for key, (file_name, axis) in _BY_LAYER.items():
@@ -51,6 +54,10 @@ def of_scores(results: Results) -> dict[str, Figure]:
             panels = {f"Attention in layer {attention['layer']}": attention["weights"], "Its mask": attention["mask"]}
             figures[file_name] = plots.maps(panels)
     return figures
+
+
+def _with_short_names(results: Results) -> Results:
+    return dict(zip(without_absolute_paths(list(results)), results.values(), strict=True))
 
 
 def _loss_by_position(results: Results, styles: dict[str, plots.Style]) -> Figure:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from jaxattn.runtime.files import atomic_write
+from jaxattn.evaluation.figure_folder import Command, write_files
 
 log = logging.getLogger(__name__)
 
@@ -134,12 +134,13 @@ def address(figure: Figure) -> str:
     return _address("image/svg+xml", _rendered(figure, "svg"))
 
 
-def save(figures: dict[str, Figure], folder: Path) -> None:
-    """Saves each figure under its name, as SVG and as PDF."""
-    folder.expanduser().mkdir(parents=True, exist_ok=True)
+def save(figures: dict[str, Figure], folder: Path, command: Command, tables: Mapping[str, str] | None = None) -> None:
+    """Saves each figure under its name, as SVG and as PDF, and any tables. The command's earlier files there go."""
+    files = {name: text.encode() for name, text in (tables or {}).items()}
     for name, figure in figures.items():
         for file_format in ("svg", "pdf"):
-            atomic_write(folder.expanduser() / f"{name}.{file_format}", _rendered(figure, file_format))
+            files[f"{name}.{file_format}"] = _rendered(figure, file_format)
+    write_files(files, folder.expanduser(), command)
     drawn = ", ".join(figures) if len(figures) < 5 else f"{len(figures)} figures"
     log.info("Drew %s in %s", drawn, folder)
 

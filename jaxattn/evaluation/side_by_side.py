@@ -11,7 +11,7 @@ from jaxattn.checkpoints.loading import find_source
 from jaxattn.checkpoints.run_folder import RunFolder
 from jaxattn.config import presets
 from jaxattn.errors import InputError
-from jaxattn.evaluation import figures, plots
+from jaxattn.evaluation import figure_folder, figures, plots
 from jaxattn.evaluation.api import check_keys, evaluate
 from jaxattn.evaluation.texts import ScoredText, one_test_text
 from jaxattn.runtime import terminal
@@ -45,6 +45,8 @@ def compare(
     Returns:
         For each model and length, what `evaluate` returns, and the `model`.
     """
+    if out:
+        figure_folder.check_can_hold_figures(Path(out))
     names = [models] if isinstance(models, str | os.PathLike) else models
     sources = {label: find_source(path, step) for name in names for label, path in _runs_in(name).items()}
     texts: dict[str, ScoredText] = {}
@@ -69,7 +71,7 @@ def compare(
             results[name] = {"model": label} | evaluate(model, texts.get(label, data), length, **options)
             log.info("%s: loss %.4f", name, results[name]["loss"])
     if out:
-        plots.save(figures.of_scores(results), Path(out))
+        plots.save(figures.of_scores(results), Path(out), "eval")
     return list(results.values())
 
 

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+import jaxattn
 from jaxattn.ablation.arms import resolve_study
 from jaxattn.ablation.config import read_ablation
 from jaxattn.ablation.runner import Ablation
@@ -149,3 +150,21 @@ def test_results_of_a_newer_format_are_not_overwritten(ablation):
     (first.folder.path / "results.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="has format 99, from a newer jaxattn"):
         ablation()
+
+
+def test_a_report_shows_no_absolute_path_and_refreshes_a_copy_without_hidden_files(ablation, tmp_path):
+    ablation().run()
+    paper = tmp_path / "paper"
+    (tmp_path / "empty").mkdir()
+    jaxattn.report([tmp_path / "out", tmp_path / "empty"], paper)
+    files = [paper / name for name in ("results.json", "results.csv", "figures/table.tex", "figures/table.md")]
+    first = [file.read_text() for file in files]
+    assert not any(str(tmp_path.parent) in text for text in first) and ".../empty holds no run" in first[0]
+
+    shutil.rmtree(paper / ".locks")
+    for hidden in (".written.json", "figures/.jaxattn.json"):
+        (paper / hidden).unlink()
+    for file in files:
+        file.write_text(file.read_text().replace("3.", "4."))
+    jaxattn.report([tmp_path / "out", tmp_path / "empty"], paper)
+    assert [file.read_text() for file in files] == first

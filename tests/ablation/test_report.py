@@ -84,7 +84,8 @@ def test_it_is_one_file_that_leads_with_the_answer_and_keeps_names_as_text(ablat
     folder = tmp_path / "<script>alert(1)<script> & co"
     folder.symlink_to(tiny[-2].partition("=")[2])
     page = page_of(ablation(f"data.source={folder}", "learning_rates=0.01,0.1", "seeds=2"))
-    assert str(folder) in page.text and not {"script", "iframe"} & {name for name, _ in page.tags}
+    assert str(tmp_path.parent) not in page.text
+    assert folder.name in page.text and not {"script", "iframe"} & {name for name, _ in page.tags}
     assert all(tag[key].startswith("data:") for _, tag in page.tags for key in ("src", "href") if key in tag)
     assert "url(" not in page.text and "@import" not in page.text
     order = [
