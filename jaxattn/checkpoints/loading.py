@@ -162,10 +162,6 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         return model, loaded_step
 
     origin = run.origin()
-    max_length: int | None = config.train.length
-    if origin:  # a family without positions has no limit, and fine-tuning gives it none
-        published_length = origin.description.max_length
-        max_length = published_length and max(published_length, config.train.length)
     return Source(
         name=str(run.path),
         config=config,
@@ -174,7 +170,7 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
         text_files=origin.text_files if origin else dict,
         generation_config=cache(origin.generation_config) if origin else dict,
-        max_length=max_length,
+        max_length=run.max_length(step),
         spec=run.spec(),
         training_length=config.train.length,
         data_places=run.data_places(),

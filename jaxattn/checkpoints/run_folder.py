@@ -45,6 +45,7 @@ class RunRecord(Digests):
     reading_version: int = 1  # of the rules by which its sources were read
     data: dict[str, str | None]
     plan: dict[str, Any]  # the steps of each stage, and where in the data it begins
+    start_length: int | None = None  # the longest context of the model that it started from
     relative_paths: dict[str, str] = Field({})  # of each source, from the run folder
     typed_paths: dict[str, str] = Field({})  # of each source, as the user wrote it
     devices: str = ""
@@ -134,6 +135,19 @@ class RunFolder:
             step = self.latest_step()
         number = sum(stage["end"] < step for stage in self.record().plan["stages"][:-1])
         return config.stage_configs[number].replace(data=config.all_data)
+
+    def max_length(self, step: int | None) -> int | None:
+        """Returns the longest context that the model had been made for by that checkpoint, or the latest."""
+        record = self.record()
+        origin = self.origin()
+        published_length = origin.description.max_length if origin else None
+        if origin and published_length is None:  # its family has no limit, and training gives it none
+            return None
+        step = self.latest_step() if step is None else step
+        stages = zip(self.config().stage_configs, record.plan["stages"], strict=False)
+        lengths = [config.train.length for config, stage in stages if stage["begin"] < step]
+        lengths += [length for length in (record.start_length, published_length) if length]
+        return max(lengths, default=self.config_at(step).train.length)
 
     def origin(self) -> Pretrained | None:
         """Returns the published model that this run began as, if it did. Only its weights are missing."""

@@ -160,8 +160,8 @@ def tokenised(key: str, parts: list[Part], tokenizer: Tokenizer, config: DataCon
     size = sum(part.size for part in parts)
     digest = digest_of(tokenizer.json, *(part.digest for part in parts))
     folder_name = digest
-    if tokenizer.json:  # a document's tokens also depend on whether its own start token is dropped
-        folder_name = digest_of(digest, f"start {tokenizer.implied_start}")
+    if tokenizer.json:  # the model decides whether a document's own start token is dropped, and which ids are refused
+        folder_name = digest_of(digest, f"start {tokenizer.implied_start}, {tokenizer.vocab_size} ids")
     token_files = None
     if any(part.token_file for part in parts):
         token_files = TokenFiles(tokenizer, config.separator)

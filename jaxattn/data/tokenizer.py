@@ -64,6 +64,7 @@ class Tokenizer:
         eos: list[int],
         named_tokens: Mapping[str, str] = {},
         chat_template: str | None = None,
+        embeddings: int | None = None,
     ) -> "Tokenizer":
         """Wraps a published model's tokenizer. The model has no room for our start token, so one of its own serves.
 
@@ -72,6 +73,7 @@ class Tokenizer:
             eos: The end tokens that the model's config gives.
             named_tokens: The spellings of `eos_token` and the like, as the tokenizer's own config gives them.
             chat_template: Its source, in Jinja.
+            embeddings: How many ids the model has. Some lack an added token, such as the one for an image.
         """
         tokenizer = cls(subwords)
         named_ids = {name: subwords.token_to_id(spelling) for name, spelling in named_tokens.items()}
@@ -87,6 +89,8 @@ class Tokenizer:
             tokenizer.start = special_tokens[0] if special_tokens else 0
             tokenizer.starts = "nothing"
         tokenizer.vocab_size = tokenizer.text_ids
+        if embeddings and subwords.get_vocab_size(with_added_tokens=False) <= embeddings < tokenizer.text_ids:
+            tokenizer.vocab_size = embeddings
         tokenizer.stop_tokens = list(dict.fromkeys([*eos, *own_eos]))
         tokenizer.end_tokens = tuple(dict.fromkeys([*own_eos, *eos]))
         if chat_template is not None:
@@ -114,6 +118,7 @@ class Tokenizer:
             return [self.start, *ids] if start else ids
 
         ids = self._subwords.encode(text, add_special_tokens=start).ids
+        self._check_model_has(ids)
         if not start:
             return ids
         if not ids:
@@ -182,6 +187,9 @@ class Tokenizer:
         if not self._subwords:
             return [records(np.frombuffer(text.encode(), np.uint8), 1, self.record) for text in texts]
         encodings = self._subwords.encode_batch(texts, add_special_tokens=False)
+        if self.vocab_size < self.text_ids:
+            for encoding in encodings:
+                self._check_model_has(encoding.ids)
         return [
             records(encoding.ids, _bytes_per_token(text, encoding), self.record)
             for text, encoding in zip(texts, encodings, strict=True)
@@ -314,6 +322,10 @@ class Tokenizer:
         steps.append(_inferred_decoder(copy) if copy.decoder is None else copy.decoder)
         copy.decoder = decoders.Sequence(steps)
         return copy
+
+    def _check_model_has(self, ids: list[int]) -> None:
+        if ids and max(ids) >= self.vocab_size:
+            raise InputError(f"the text has the token {self.decode([max(ids)])}, for which the model has no embedding")
 
     def _check_has_text(self) -> None:
         if not self.text_ids:

@@ -123,7 +123,9 @@ class Retrofit:
         return RunSpec(self._config, digests_of(self._config, self._corpus, self._start_digests))
 
     def trainer(self) -> Trainer:
-        return Trainer(memory.fitted_here(self._config), self._corpus, self._folder.path, start=self._start_digests)
+        config = memory.fitted_here(self._config)
+        length = self._source.max_length
+        return Trainer(config, self._corpus, self._folder.path, start=self._start_digests, start_length=length)
 
     def warm_up_left(self) -> Work:
         """Estimates the work of the ops. A new mixer learns from single sequences, and an indexer without them."""

@@ -48,6 +48,7 @@ class Trainer:
     Args:
         optimizer: One that was given in Python. The config's `train.optimizer` is then its `name_for`.
         start: The digest of the weights that the run starts from, as `start_digests` gives it.
+        start_length: The longest context that those weights were made for, if the config doesn't name their model.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Trainer:
         devices: Devices | None = None,
         optimizer: Optimizer | None = None,
         start: Mapping[str, str | None] | None = None,
+        start_length: int | None = None,
     ) -> None:
         config = config.with_vocab_size(corpus.tokenizer.vocab_size)
         stages = config.stage_configs
@@ -65,6 +67,7 @@ class Trainer:
         self.corpus = corpus
         self.folder = RunFolder(out)
         self._optimizer = optimizer
+        self._start_length = start_length
         schedule = None if optimizer is None else schedule_fingerprint(optimizer, Model.abstract(config))
         self.spec = RunSpec(config, digests_of(config, corpus, start, schedule))
         check_hosts_agree({"run": self.spec})
@@ -192,14 +195,23 @@ class Trainer:
             checkpoints.tidy()  # first, since only a finished run may start afresh from damaged checkpoints
             hosts.run_on_process_zero(lambda: self.folder.set_aside("result.json"))
         start = self.config.train.continue_from or self.config.train.start_from
-        if start and not self.folder.has_saved:
-            hosts.run_on_process_zero(lambda: self.folder.keep_text_files(find_source(start).text_files()))
+
+        def take_over_from_start() -> None:
+            if self.folder.has_saved:
+                self._start_length = self.folder.record().start_length
+            elif start:
+                source = find_source(start)
+                self.folder.keep_text_files(source.text_files())
+                self._start_length = source.max_length
+
+        hosts.run_on_process_zero(take_over_from_start)
         hosts.run_on_process_zero(lambda: self.folder.describe(self.spec, self.corpus.tokenizer, **self._facts()))
         checkpoints.tidy()
 
     def _facts(self) -> dict[str, Any]:
         return {
             "plan": self.plan.decisions,
+            "start_length": self._start_length,
             "devices": str(self._train_steps[0].devices),
             "backends": self.backends,
             "tuning": {"setting": record.setting(), "verdicts": self._verdicts},

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import json
 import threading
 import time
 
@@ -37,7 +38,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if self.path != "/api/models/owner/model" or "list" in self.server.failures:
+            self.wfile.write(self.do_HEAD())
+            return
+        paths = [path.relative_to(self.server.folder) for path in self.server.folder.rglob("*.*")]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "owner/model", "siblings": [{"rfilename": str(x)} for x in paths]}).encode())
 
     def log_message(self, *_):
         pass
@@ -103,7 +110,14 @@ def test_a_gated_model_gets_the_hubs_own_cause(hub):
 @pytest.mark.parametrize("code", ["EntryNotFound", ""], ids=["the Hub", "a mirror"])
 def test_a_model_may_lack_the_optional_files(hub, code):
     optional = "model.safetensors", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"
-    hub.failures = dict.fromkeys(optional, (404, code))
+    hub.failures = dict.fromkeys([*optional, "list"], (404, code))
     source = find_source("owner/model")
     assert list(source.text_files()) == ["config.json", "tokenizer.json"]
     assert source.load().tokenizer.encode("ab") == [6, 7]
+
+
+def test_named_chat_templates_are_fetched_too(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    (hub.folder / name).parent.mkdir()
+    (hub.folder / name).write_text("{{ tools }}")
+    assert Pretrained("owner/model").text_files()[name].read_text() == "{{ tools }}"

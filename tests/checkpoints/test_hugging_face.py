@@ -143,6 +143,8 @@ def test_what_cannot_be_represented_is_refused_by_name(tmp_path, family, changes
     [
         ("model.safetensors", None, r"no model\.safetensors"),
         ("model.safetensors", b"cut short", "damaged"),
+        ("adapter_config.json", b'{"peft_type": "LORA"}', r"LoRA .*adapter_config\.json"),
+        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "FP8"}}', r"quantised weights \(hf_quant_config"),
         ("config.json", b"{", r"config\.json is not a JSON object"),
         ("config.json", b'{"model_type": "llama"}', "has no 'num_attention_heads'"),
     ],
@@ -151,6 +153,22 @@ def test_a_broken_file_is_named(tmp_path, name, content, message):
     folder = altered(tmp_path, "llama")
     (folder / name).write_bytes(content) if content else (folder / name).unlink()
     with pytest.raises(InputError, match=message):
+        jaxattn.load(folder)
+
+
+def test_an_adapter_without_its_base_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="PEFT adapter"):
+        jaxattn.load(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.float8_e4m3fn, np.int8])
+def test_quantised_weights_are_known_by_their_type_alone(tmp_path, dtype):
+    folder = altered(tmp_path, "llama", quantization_config=None)
+    tensors = load_file(folder / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.weight"
+    save_file(tensors | {name: tensors[name].astype(dtype)}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=rf"quantised weights \({name} is (F8_E4M3|I8)\)"):
         jaxattn.load(folder)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tokenizers
 
 from jaxattn.checkpoints.hugging_face.config_json import Tree
-from jaxattn.checkpoints.hugging_face.families import special_token_ids
+from jaxattn.checkpoints.hugging_face.families import special_token_ids, text_config
 from jaxattn.checkpoints.hugging_face.tokenizer_classes import apply_class
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
@@ -52,7 +52,8 @@ def read_tokenizer(config_json: Tree, find: FindFile, as_trained: AnyPath | None
     token_ids = special_token_ids(config_json) | read_generation_config(find)
     start_ids = as_list(token_ids.get("bos_token_id"))
     stop_ids = as_list(token_ids.get("eos_token_id"))
-    return Tokenizer.published(subwords, start_ids, stop_ids, named_tokens, _chat_template(settings, find))
+    embeddings = text_config(config_json).get("vocab_size")
+    return Tokenizer.published(subwords, start_ids, stop_ids, named_tokens, _chat_template(settings, find), embeddings)
 
 
 def read_generation_config(find: FindFile) -> Tree:
