@@ -140,7 +140,7 @@ def _varied_keys(arm: StoredArm, arms: list[StoredArm]) -> frozenset[str]:
     """Returns the keys of the model in which the arm differs from the others of its own comparison."""
     if arm.is_named_after_its_folder:
         return frozenset()
-    keys = set()
+    keys: set[str] = set()
     for other in arms:
         if not other.is_named_after_its_folder and _comparison_of(other) == _comparison_of(arm):
             keys.update(change.key for change in arm.spec.diff(other.spec, _MODEL))

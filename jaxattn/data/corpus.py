@@ -108,7 +108,7 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     tokenizer = tokenizer or tokenizer_for(config)
 
     splitter = Splitter(tokenizer, config.cache_dir)
-    history = []
+    history: list[TrainingText] = []
     sources: dict[str, Splits] = {}
     for data in [*config.earlier, config]:
         if data.keep_held_out and history:
