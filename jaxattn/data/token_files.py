@@ -87,7 +87,7 @@ class TokenFiles:
 
 
 def _delimiters(tokenizer: Tokenizer, separator: str | None) -> set[int]:
-    """Returns the ids that `data.separator` stands for. Its default is any token that starts or ends a text."""
+    """Returns the ids that `data.separator` stands for. Its default is any token that starts or ends a whole text."""
     if separator is None:
         return set()
     if separator != END_OF_TEXT:
@@ -101,7 +101,7 @@ def _delimiters(tokenizer: Tokenizer, separator: str | None) -> set[int]:
     special_candidates = candidates.keys() & tokenizer.special_tokens.keys()
     delimiters = tokenizer.framing_tokens() | special_candidates
     if delimiters:
-        return delimiters
+        return delimiters - tokenizer.turn_markers()
     ends = [name for name in candidates.values() if name in _END_TOKENS]
     if len(ends) > 1:
         raise InputError(f"either of {' and '.join(ends)} may part the token file's documents; set data.separator")

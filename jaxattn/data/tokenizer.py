@@ -305,6 +305,15 @@ class Tokenizer:
         tokens.update(self.stop_tokens[:1])
         return tokens
 
+    def turn_markers(self) -> set[int]:
+        """Returns the special tokens that the chat template puts inside a conversation."""
+        conversation = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+        try:
+            tokens = self.encode(self.render_chat(conversation))
+        except InputError:  # there is no template, or it takes no such messages
+            return set()
+        return self.special_tokens.keys() & tokens[1:]
+
     @functools.cached_property
     def _token_bytes(self) -> decoding.TokenBytes | None:
         return decoding.TokenBytes(self._subwords) if self._subwords else None

@@ -123,6 +123,16 @@ def test_a_corpus_has_the_tokens_of_transformers_and_one_start_token(family, tmp
     assert [start + document for document in documents] == [*FACTS[family]["tokens"], FACTS[family]["chat"]]
 
 
+def test_a_token_file_of_conversations_is_not_parted_between_their_turns(tmp_path):
+    tokenizer = Pretrained(with_text("llama", tmp_path / "model")).tokenizer()
+    tokenizer.stop_tokens = [END_OF_TURN]
+    chat = FACTS["llama"]["chat"]
+    np.array(chat * 2, "<u2").tofile(tmp_path / "a.bin")
+    config = DataConfig(source=str(tmp_path / "a.bin"), cache_dir=str(tmp_path / "cache"))
+    stream = tokenised("text", find_parts("text", config.source, config), tokenizer, config)
+    assert (stream.tokens["id"].tolist(), len(stream.starts)) == (chat[1:] * 2, 2)
+
+
 def test_a_token_that_the_model_lacks_is_refused_only_where_it_occurs(tmp_path):
     folder = with_text("gemma3_text", tmp_path / "model")
     edit(folder / "config.json", vocab_size=31)
