@@ -16,7 +16,7 @@ from tests.checkpoints.with_text import CHAT, FAMILIES, TEXTS, with_text
 
 NEW_TOKENS = 12
 # With windows, a Llama becomes a Mistral, which has another class of tokenizer. The others keep their families.
-RETROFITTED = "llama", "qwen2", "qwen3", "smollm3", "gemma3"
+RETROFITTED = "llama", "qwen2", "qwen3", "smollm3", "gemma2"
 
 
 def models(folder):
