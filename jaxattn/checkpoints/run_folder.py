@@ -237,7 +237,8 @@ class RunFolder:
         if self.path.is_file():
             raise InputError(f"{self.path} is a file, not a folder; choose another --out")
         if not self.exists:
-            for name in _FILES:
+            has_a_start = spec.config.train.start_from or spec.config.train.continue_from
+            for name in (*_FILES, ORIGIN) if has_a_start else _FILES:
                 if (self.path / name).exists() and not (self.path / ".started").exists():
                     raise InputError(f"{self.path} is not a run folder, but has a {name}; choose another --out")
             return
@@ -299,6 +300,8 @@ class RunFolder:
     def keep_text_files(self, files: Mapping[str, AnyPath]) -> None:
         """Copies a published model's files. Any that another model left here would be taken for this one's."""
         origin = self.path / ORIGIN
+        if files and not self.exists:
+            (self.path / ".started").touch()  # as in `describe`
         if files and (origin / "config.json").exists():
             self.set_aside(*(f"{ORIGIN}/{name}" for name in Pretrained(origin).text_files() if name not in files))
         for name, file in files.items():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_serializer, model_validator
 
 from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.mixers import MixerSettings, read_mixer, span_of
@@ -14,20 +14,25 @@ from jaxattn.layers.recurrent_mixer import DecayInit
 from jaxattn.layers.rope import RopeBase, RopeFraction, RopeScaling
 from jaxattn.ops import hardware
 from jaxattn.ops.backends import Backend
-from jaxattn.runtime.schema import Section
+from jaxattn.runtime.schema import Count, Section
+
+# Sizes are bounded far above any real model's, so that a slip of the finger is refused before anything is built.
+_MOST_LAYERS = 1024
+_Width = Annotated[int, Field(ge=1, le=1 << 30)]
+_Span = Annotated[int, Field(ge=1, lt=1 << 40)]
 
 
 class ModelSettings(Section):
     """The `model` section. A mixer inherits each key that its constructor also has, and may set its own."""
 
-    width: PositiveInt
-    depth: PositiveInt
-    mlp_width: PositiveInt
-    heads: PositiveInt
-    kv_heads: PositiveInt
-    head_dim: PositiveInt
-    window: PositiveInt
-    top_k: PositiveInt
+    width: _Width
+    depth: int = Field(ge=1, le=_MOST_LAYERS)
+    mlp_width: _Width
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    window: _Span
+    top_k: _Span
     qk_norm: QKNorm = "none"
     output_gate: bool = False
     rope_base: Annotated[RopeBase, Role.ROPE] = 10_000
@@ -36,7 +41,7 @@ class ModelSettings(Section):
     decay_init: DecayInit = "mamba"
     canon_taps: NonNegativeInt = 0
 
-    vocab_size: PositiveInt | None = None  # filled in from the tokenizer
+    vocab_size: _Width | None = None  # filled in from the tokenizer
     tie_embeddings: bool = False
     scale_embeddings: bool = False  # by the root of the width
     embedding_multiplier: PositiveFloat = 1

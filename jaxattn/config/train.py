@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from jaxattn.config.key_roles import Role, keys_with
 from jaxattn.config.presets import BUDGETS, Tree
-from jaxattn.runtime.schema import Section
+from jaxattn.runtime.schema import Count, Section
 
 OPTIMIZERS = "adamw", "muon"
 CUSTOM = "custom"  # starts the recorded name of an optimiser that was given in Python
@@ -15,8 +15,8 @@ CUSTOM = "custom"  # starts the recorded name of an optimiser that was given in 
 class StepConfig(Section):
     """The keys of `train` that are compiled into a step, which is given no others."""
 
-    length: Annotated[PositiveInt, Role.LEARNING]
-    batch: Annotated[PositiveInt, Role.LEARNING]  # sequences in a step, over all devices and micro-batches
+    length: Annotated[Count, Role.LEARNING]
+    batch: Annotated[Count, Role.LEARNING]  # sequences in a step, over all devices and micro-batches
     micro_batches: Annotated[PositiveInt, Role.SPEED] = 1  # a batch with fewer sequences has one in each
     packed: Annotated[bool, Role.SETUP] = True
     remat: Annotated[bool, Role.SPEED] = False
@@ -47,7 +47,7 @@ MEMORY_KEYS = keys_with(StepConfig, Role.SPEED)
 class TrainConfig(StepConfig):
     """The budget, the schedule, and what is measured and saved."""
 
-    steps: Annotated[PositiveInt | None, Role.LEARNING] = None
+    steps: Annotated[PositiveInt | None, Role.LEARNING] = Field(None, lt=2**31)  # optax counts in int32
     tokens: Annotated[PositiveFloat | None, Role.LEARNING] = None  # a float, so that 2e9 can be written
     flops: Annotated[PositiveFloat | None, Role.LEARNING] = None
     seconds: Annotated[PositiveFloat | None, Role.LEARNING] = None
@@ -69,7 +69,7 @@ class TrainConfig(StepConfig):
     raise_to_fit: Annotated[list[str], Role.HOUSEKEEPING] = Field(list(MEMORY_KEYS))
 
     eval_tokens: Annotated[PositiveInt | None, Role.SCORING] = 1 << 20
-    test_length: Annotated[PositiveInt | None, Role.SCORING] = None  # by default `length`
+    test_length: Annotated[Count | None, Role.SCORING] = None  # by default `length`
     far_context: Annotated[PositiveInt | None, Role.SCORING] = None  # the gain from beyond this many tokens
     needle: Annotated[bool, Role.PROBES] = False
     first_token: Annotated[bool, Role.PROBES] = False

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxattn.errors import InputError
 from jaxattn.layers.mixer import SegmentIds, SeqLengths
 from jaxattn.layers.parts import Channels
 from jaxattn.layers.roles import ParamRole
@@ -14,11 +15,16 @@ from jaxattn.layers.sequence_parallel import SequenceShard
 # The last inputs, which the next token's filter still covers.
 Tail = Float[Array, "batch taps-1 channels"]
 
+_MOST_TAPS = 1024  # each is traced and compiled by itself
+
 
 class ShortConvolution(nnx.Module):
     """A causal convolution with one filter for each channel. It reads nothing from before a document's start."""
 
     def __init__(self, channels: int, taps: int, *, bias: bool = False, rngs: nnx.Rngs) -> None:
+        if taps > _MOST_TAPS:
+            raise InputError(f"conv_taps and canon_taps can be at most {_MOST_TAPS}, not {taps}")
+
         def draw(*shape: int) -> Float[Array, "..."]:
             bound = taps**-0.5
             return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)

@@ -1,13 +1,13 @@
 """Attention over a sliding window, and the few earlier tokens that stay visible: sinks, and one in so many."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
 from jaxattn import ops
 from jaxattn.errors import InputError
@@ -23,6 +23,10 @@ from jaxattn.layers.softmax_mixer import MatrixRows, Queries, Variant
 from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.softmax import masked_softmax
+
+# Both are compared with positions, which are int32.
+SinkTokens = Annotated[int, Field(ge=0, lt=2**31)]
+Stride = Annotated[int, Field(ge=1, lt=2**31)]
 
 # Attention over some of the keys, and its log-sum-exp.
 Partial = tuple[PerHead, Float[Array, "batch time heads"]]
@@ -97,8 +101,8 @@ class SlidingWindowAttention(Attention):
         width: PositiveInt,
         *,
         window: PositiveInt = 4096,
-        sink_tokens: NonNegativeInt = 0,
-        global_every: PositiveInt | None = None,
+        sink_tokens: SinkTokens = 0,
+        global_every: Stride | None = None,
         cache_positions: bool = False,
         **keywords: Any,
     ) -> None:
@@ -154,8 +158,8 @@ class LatentWindowAttention(LatentAttention):
         width: PositiveInt,
         *,
         window: PositiveInt = 4096,
-        sink_tokens: NonNegativeInt = 0,
-        global_every: PositiveInt | None = None,
+        sink_tokens: SinkTokens = 0,
+        global_every: Stride | None = None,
         cache_positions: bool = False,
         **keywords: Any,
     ) -> None:

@@ -167,7 +167,7 @@ class Plan:
     @functools.cached_property
     def evaluated_steps(self) -> set[int]:
         """Returns the evenly spaced steps of `train.evaluations`."""
-        count = self.config.evaluations
+        count = min(self.config.evaluations, self.steps)
         return {math.ceil(self.steps * part / count) for part in range(1, count + 1)}
 
     def learning_rate(self, step: int) -> float:

@@ -174,3 +174,9 @@ def test_a_preset_named_over_a_stored_config_takes_effect_or_is_refused(run):
 def test_every_step_has_a_target(tiny, tmp_path, tokens, steps, last):
     plan = tiny.trainer(tmp_path, "data.source=passkey", "train.length=64", f"train.tokens={tokens}").plan
     assert (plan.steps, plan.stages[0].last_tokens) == (steps, last)
+
+
+def test_fine_tuning_leaves_the_users_own_origin_folder_alone(unbroken, tmp_path):
+    (tmp_path / "origin").mkdir()
+    with pytest.raises(InputError, match="is not a run folder, but has"):
+        jaxattn.train(unbroken, tmp_path, {"train.steps": 1})

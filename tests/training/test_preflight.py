@@ -52,14 +52,23 @@ def test_the_backend_log_has_a_line_for_each_mixer(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("override", "remedy"),
     [
-        ("model.depth=1000000000", "model.depth, or set train.shard_weights=true"),
+        ("model.mlp_width=1000000000", "model.depth, or set train.shard_weights=true"),
         ("model.width=1000000000", "lower model.width"),
-        ("train.length=100000000000", "train.length, or raise train.micro_batches, or set train.remat=true"),
+        (
+            "train.length=16000000 train.batch=1000",
+            "train.length, or raise train.micro_batches, or set train.remat=true",
+        ),
     ],
 )
 def test_a_run_too_large_for_the_device_is_refused(tiny, tmp_path, override, remedy):
     with pytest.raises(InputError, match=f"needs about .* on each device.*{remedy}"):
-        tiny.trainer(tmp_path, override)
+        tiny.trainer(tmp_path, *override.split())
+
+
+@pytest.mark.parametrize("key", ["model.depth", "model.heads", "train.length", "train.batch", "train.steps"])
+def test_an_absurd_size_is_refused_before_anything_is_built(tiny, key):
+    with pytest.raises(InputError, match=f"{key} can't be .* less than"):
+        tiny.config(f"{key}={100_000 if key == 'model.depth' else 10**12}")
 
 
 def test_the_compilers_count_is_checked_before_the_run_is_recorded(tiny, finished, tmp_path, monkeypatch):
