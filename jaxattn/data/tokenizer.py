@@ -76,9 +76,8 @@ class Tokenizer:
             embeddings: How many ids the model has. Some lack an added token, such as the one for an image.
         """
         tokenizer = cls(subwords)
-        named_ids = {name: subwords.token_to_id(spelling) for name, spelling in named_tokens.items()}
-        own_bos = [named_ids["bos_token"]] if "bos_token" in named_ids else []
-        own_eos = [named_ids["eos_token"]] if "eos_token" in named_ids else []
+        own_bos = _id_if_known(subwords, named_tokens.get("bos_token"))
+        own_eos = _id_if_known(subwords, named_tokens.get("eos_token"))
         sample = subwords.encode("a")
         starts_every_text = sample.special_tokens_mask[:1] == [1] and sample.sequence_ids[0] is None
         if starts_every_text:
@@ -148,9 +147,9 @@ class Tokenizer:
         """Returns the tokens of a text, or of a conversation, whose template puts in any start token itself."""
         if isinstance(prompt, str):
             return self.encode(prompt, start=True)
-        if not isinstance(prompt, Sequence):
-            raise InputError(f"a prompt must be text or a list of messages, and not a {type(prompt).__name__}")
-        return self.encode(self.chat_prompt(prompt))
+        if isinstance(prompt, list | tuple):
+            return self.encode(self.chat_prompt(prompt))
+        raise InputError(f"a prompt must be text or a list of messages, and not a {type(prompt).__name__}")
 
     @property
     def required_chat_template(self) -> ChatTemplate:
@@ -385,6 +384,11 @@ def records(ids: np.ndarray | list[int], sizes: np.ndarray | int, record: np.dty
     tokens["id"] = ids
     tokens["bytes"] = sizes
     return tokens
+
+
+def _id_if_known(subwords: tokenizers.Tokenizer, spelling: str | None) -> list[int]:
+    token = subwords.token_to_id(spelling) if spelling else None
+    return [] if token is None else [token]
 
 
 def _configure_for_a_corpus(subwords: tokenizers.Tokenizer) -> None:

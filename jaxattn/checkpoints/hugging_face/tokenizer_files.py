@@ -47,7 +47,6 @@ def read_tokenizer(config_json: Tree, find: FindFile, as_trained: AnyPath | None
     if as_trained is None:
         apply_class(subwords, config_json, settings)
         _add_tokens(subwords, settings, named_tokens)
-    named_tokens = {name: token for name, token in named_tokens.items() if subwords.token_to_id(token) is not None}
 
     token_ids = special_token_ids(config_json) | read_generation_config(find)
     start_ids = as_list(token_ids.get("bos_token_id"))
