@@ -1,26 +1,72 @@
-"""Every kind of layer learns real text: the default corpus, which is Python's own source."""
+"""Every kind of layer learns real text, which is Python's own source, and learns alike on one device and on eight.
 
+One model has a layer of each kind. Any layer's fault reaches its loss, and every layer's gradient is in its norms.
+"""
+
+import chex
+import jax
 import pytest
 
-from jaxattn.data.corpus import load_corpus, unigram_bits_per_byte
+from jaxattn.checkpoints.run_folder import RunFolder
+from jaxattn.config import presets
+from jaxattn.config.data import STANDARD_LIBRARY
+from jaxattn.data.corpus import unigram_bits_per_byte
 from jaxattn.training.metrics import read_metrics
-from jaxattn.training.trainer import Trainer
-from tests.models import KINDS, tiny_config
+from tests.models import KINDS
+from tests.training.tiny import assert_same_curve, finish
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimised]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-SETTINGS = "model.vocab_size=256 model.width=32 model.window=16 model.top_k=16 train.length=64 train.batch=8"
-SETTINGS += " train.steps=200 train.learning_rate=0.02 train.evaluations=1 train.eval_tokens=16384"
+REAL_TEXT = f"data.source={STANDARD_LIBRARY}", "data.held_out=0.02", "train.eval_tokens=4096", "train.evaluations=1"
+LEARNING = *REAL_TEXT, "train.steps=120", "train.learning_rate=0.02", "train.checkpoint_every=1000"
+# The indexers choose every token, since rounding can flip a close choice, and two curves then part.
+EVERY_KIND = f"model.depth={len(KINDS)}", "train.batch=16", "model.top_k=16", "train.dense_fraction=0"
 
 
 @pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    return load_corpus(tiny_config("full", f"data.cache_dir={tmp_path_factory.mktemp('cache')}").data)
+def architecture(tmp_path_factory):
+    """A config with each kind as a preset has it."""
+    mixers = {}
+    for name in presets.preset_names("architecture"):
+        mixers |= {mixer["kind"]: mixer for mixer in presets.preset("architecture", name)["mixers"].values()}
+    mixers["mla-window"] = {"kind": "mla-window"}  # no preset has it
+    assert sorted(mixers) == KINDS
+    path = tmp_path_factory.mktemp("config") / "all.yaml"
+    path.write_text(presets.to_yaml({"mixers": mixers, "pattern": list(mixers)}))
+    return str(path)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_loss_falls_below_the_unigram_entropy(kind, corpus, tmp_path):
-    result = Trainer(tiny_config("full", f"mixers.global.kind={kind}", *SETTINGS.split()), corpus, tmp_path).run()
-    first, *_, last = read_metrics(tmp_path)
+@pytest.fixture(scope="module")
+def on_one_device(tiny, architecture, tmp_path_factory):
+    """A trainer that has run. While it lives, others of its shape compile nothing."""
+    out = tmp_path_factory.mktemp("one")
+    trainer = tiny.trainer(out, *EVERY_KIND, "train.steps=4", architecture=architecture, devices=1)
+    trainer.run()
+    return trainer
+
+
+def assert_learns(trainer):
+    result = trainer.run()
+    first, *_, last = read_metrics(trainer.folder.path)
     assert last["loss"] < 0.6 * first["loss"]
-    assert result["bits_per_byte"] < unigram_bits_per_byte(corpus.test) - 0.3
+    assert result["bits_per_byte"] < unigram_bits_per_byte(trainer.corpus.test) - 0.3
+
+
+def test_the_loss_falls_below_the_unigram_entropy(tiny, architecture, on_one_device, tmp_path):
+    assert_learns(tiny.trainer(tmp_path, *EVERY_KIND, *LEARNING, architecture=architecture, devices=1))
+
+
+def test_it_falls_as_far_when_indexers_warm_up_and_then_choose_few_tokens(tiny, tmp_path):
+    layers = "model.depth=2", "mixers.latent.kind=mla-dsa", "pattern=[sparse, latent]"
+    assert_learns(tiny.trainer(tmp_path, *layers, "train.batch=16", *LEARNING, architecture="dsa", devices=1))
+
+
+def test_eight_devices_give_the_curve_of_one(tiny, architecture, on_one_device, tmp_path):
+    settings = *EVERY_KIND, "train.steps=4", "train.shard_weights=true"
+    finish(tiny.start(tmp_path, *settings, architecture=architecture, devices=8), timeout=900)
+    assert RunFolder(tmp_path).record().devices == "8 x cpu"
+    assert_same_curve(tmp_path, on_one_device.folder.path)
+    weights = [
+        jax.device_get(folder.load_model()[0].weights()) for folder in (RunFolder(tmp_path), on_one_device.folder)
+    ]
+    chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
