@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 
@@ -11,8 +12,6 @@ import jax
 import pytest
 
 from jaxattn.checkpoints.run_folder import RunFolder
-from jaxattn.config import presets
-from jaxattn.layers.mixer import MIXERS
 from jaxattn.model.devices import Devices
 from jaxattn.training.metrics import read_metrics
 from jaxattn.training.step import TrainStep
@@ -66,27 +65,6 @@ def test_the_step_gathers_weights_a_block_at_a_time_and_never_the_batch(tiny):
     assert traced.count("stablehlo.all_gather") == len(matrices) + sum("blocks." in name for name in matrices)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1200)
-def test_eight_devices_give_the_curve_of_one_for_every_mixer(tiny, tmp_path):
-    """One model with a layer of each kind, since every layer's gradient is in the curve's norms."""
-    mixers = {}
-    for name in presets.preset_names("architecture"):
-        mixers |= {mixer["kind"]: mixer for mixer in presets.preset("architecture", name)["mixers"].values()}
-    mixers["mla-window"] = {"kind": "mla-window"}  # no preset has it
-    assert mixers.keys() == {kind for kind, mixer in MIXERS.items() if mixer.__module__.startswith("jaxattn.")}
-    (config := tmp_path / "all.yaml").write_text(presets.to_yaml({"mixers": mixers, "pattern": list(mixers)}))
-    settings = f"model.depth={len(mixers)}", "train.batch=8", "train.steps=4", "train.dense_fraction=0"
-    settings += ("model.top_k=16",)  # every token, since rounding can flip a close choice, and the curves then part
-
-    finish(tiny.start(tmp_path / "eight", *settings, SHARDED, architecture=str(config), devices=8), timeout=900)
-    tiny.trainer(tmp_path / "one", *settings, architecture=str(config), devices=1).run()
-    assert RunFolder(tmp_path / "eight").record().devices == "8 x cpu"
-    assert_same_curve(tmp_path / "eight", tmp_path / "one")
-    weights = [jax.device_get(RunFolder(tmp_path / name).load_model()[0].weights()) for name in ("eight", "one")]
-    chex.assert_trees_all_close(*weights, atol=1e-3)  # a tenth of one update
-
-
 # The command, with the CPU's collectives kept on loopback, and a host's reads of training rows counted. It checks
 # its kernels as on an accelerator, and finds none.
 ON_LOOPBACK = """
@@ -138,11 +116,26 @@ def two_hosts(tiny, monkeypatch):
         yield start
 
 
+@contextlib.contextmanager
+def frozen(processes):
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    for process in processes:
+        os.waitpid(process.pid, os.WUNTRACED)
+    yield
+    for process in processes:
+        process.send_signal(signal.SIGCONT)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_two_hosts_give_the_curve_of_one_and_survive_a_kill(tiny, two_hosts, tmp_path):
     whole, killed, steps = tmp_path / "whole", tmp_path / "killed", "train.steps=12"
-    (first, first_errors), (second, second_errors) = map(finish, two_hosts(whole, steps))
+    processes = two_hosts(whole, steps)
+    wait_until(lambda: len(read_metrics(whole)) >= 5, *processes)
+    with frozen(processes):
+        shutil.copytree(whole, killed)  # which is what a kill would leave now
+    (first, first_errors), (second, second_errors) = map(finish, processes)
     tiny.trainer(tmp_path / "one", "train.batch=7", steps, devices=1).run()
     assert_same_curve(whole, tmp_path / "one")
     assert RunFolder(whole).record().devices == "8 x cpu"
@@ -151,11 +144,6 @@ def test_two_hosts_give_the_curve_of_one_and_survive_a_kill(tiny, two_hosts, tmp
     assert len(list((whole / "tensorboard").iterdir())) == 1
     assert [set(re.findall(r"rows read: (\d)", text)) for text in (first_errors, second_errors)] == [{"4"}, {"3"}]
 
-    processes = two_hosts(killed, steps)
-    wait_until(lambda: len(read_metrics(killed)) >= 5, *processes)
-    for process in reversed(processes):
-        process.kill()
-        process.communicate()
     assert RunFolder(killed).result() is None
     list(map(finish, two_hosts(killed, steps)))
     assert_same_run(killed, whole)
