@@ -1,5 +1,6 @@
 """Devices that split each row between them get one device's losses and gradients."""
 
+import itertools
 import re
 
 import jax
@@ -47,34 +48,38 @@ class RunningMean(Mixer):
         return 1
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 FAST = "window", RunningMean.kind
+OTHER_KINDS = [f"kind: {kind}" for kind in KINDS if kind not in FAST]
+OPTIONS = [
+    "kind: mamba2, conv_taps: 1",
+    "kind: window, window: 21",
+    "kind: window, sink_tokens: 2, global_every: 5",
+    "kind: window, sink_tokens: 2, cache_positions: true",
+    "kind: dsa, within: 9",
+]
 
 
 @pytest.mark.parametrize(
-    ("mixer", "phase", "packed"),
+    ("mixers", "phase", "packed"),
     [
-        *(
-            pytest.param(f"kind: {kind}", "train", True, marks=[pytest.mark.slow] * (kind not in FAST))
-            for kind in [*KINDS, RunningMean.kind]
-        ),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("kind: mamba2, conv_taps: 1", "train", True),
-                ("kind: window, window: 15", "train", False),
-                ("kind: window, window: 21", "train", True),
-                ("kind: window, sink_tokens: 2, global_every: 5", "train", True),
-                ("kind: window, sink_tokens: 2, cache_positions: true", "train", True),
-                ("kind: dsa", "dense", True),
-                ("kind: dsa, within: 9", "train", True),
-                ("kind: kda, conv_taps: 9", "train", False),
-            ]
-        ),
+        ([f"kind: {kind}" for kind in FAST], "train", True),
+        *(slow(mixers, "train", True) for mixers in itertools.batched(OTHER_KINDS, 4)),
+        slow(OPTIONS, "train", True),
+        slow(["kind: window, window: 15", "kind: kda, conv_taps: 9"], "train", False),
+        slow(["kind: dsa"], "dense", True),
     ],
+    ids=str,
 )
-def test_four_parts_give_the_whole_rows_losses_and_gradients(mixer, phase, packed):
-    """`vmap` stands for the mesh axis, since the tests have only two devices."""
-    model = random_model(tiny_config("full", f"mixers.global={{{mixer}}}"))
+def test_four_parts_give_the_whole_rows_losses_and_gradients(mixers, phase, packed):
+    """The model has a layer of each mixer. `vmap` stands for the mesh axis, since the tests have only two devices."""
+    layers = {f"layer{number}": mixer for number, mixer in enumerate(mixers)}
+    overrides = [f"mixers.{name}={{{mixer}}}" for name, mixer in layers.items()]
+    overrides += [f"pattern={list(layers)}", f"model.depth={len(layers)}", "architecture=none"]
+    model = random_model(tiny_config("full", *overrides))
     batch = BATCH if packed else BATCH._replace(segment_ids=0 * DOCUMENTS)
 
     def losses(weights, shard=None):
