@@ -102,14 +102,19 @@ def test_layers_are_chosen_on_text_that_no_new_layer_has_learned(text, tmp_path,
     assert (len(seen["learned"]), len(seen["chosen on"] - seen["learned"])) == (8, 2)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    Tiny(folder).trainer(folder / "run", "model.depth=2", "train.steps=100", "train.checkpoint_every=100").run()
+    return folder / "run"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("to", ["gated-deltanet", "mamba2", "linear"])
-def test_a_distilled_hybrid_is_nearer_the_original_than_an_untrained_one(to, tmp_path):
-    Tiny(tmp_path).trainer(tmp_path / "base", "model.depth=2", "train.steps=100").run()
-
+def test_a_distilled_hybrid_is_nearer_the_original_than_an_untrained_one(to, trained, tmp_path):
     def converted(out, steps):
         overrides = {"full_layers": 1, "warm_up": {"steps": steps, "learning_rate": 0.01}}
-        return retrofit(tmp_path / "base", tmp_path / out, overrides=overrides, to=to)
+        return retrofit(trained, tmp_path / out, overrides=overrides, to=to)
 
     result, _ = converted("distilled", 150), converted("untrained", 0)
     assert (

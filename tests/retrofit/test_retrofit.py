@@ -50,22 +50,32 @@ def job(model, out, *overrides, data=None, to="dsa"):
     return api.Retrofit(source, read_retrofit(source, data, parse_overrides([*SMALL, *overrides]), to), out)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [*(pytest.param(name, marks=slow) for name in ("qwen2", "gemma2", "qwen3_next", "kimi_linear"))],
-)
-def test_a_published_model_learns_to_choose_and_is_otherwise_itself(family, text, tmp_path, capsys):
-    model, out = checkpoint(tmp_path / "model", family), tmp_path / "out"
+def retrofitted(model, text, out, capsys):
     command(capsys, "retrofit", model, "--data", text, "--out", out, *SMALL)
     result = json.loads((out / "result.json").read_text())
     assert result["kl_after"] < 0.8 * result["kl_before"]
+    return out
 
+
+@slow
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_next", "kimi_linear"])
+def test_a_published_model_learns_to_choose_and_is_otherwise_itself(family, text, tmp_path, capsys):
+    model = checkpoint(tmp_path / "model", family)
+    original, converted = jaxattn.load(model), jaxattn.load(retrofitted(model, text, tmp_path / "out", capsys))
+    weights, kept = original.weights(), converted.weights()
+    chex.assert_trees_all_equal({name: kept[name] for name in weights}, weights)
+    choosing_all = converted.config.with_mixers(lambda mixer: kinds.with_top_k(mixer, 24) or mixer)
+    tokens = random_tokens(2, 24)
+    assert relative_error(Model.abstract(choosing_all).with_weights(kept)(tokens), original(tokens)) < 1e-5
+
+
+@slow
+def test_a_retrofit_is_scored_and_generates_without_the_published_folder(text, tmp_path, capsys):
+    model = checkpoint(tmp_path / "model", "gemma2")
+    out = retrofitted(model, text, tmp_path / "out", capsys)
     scoring, prompt = ("--data", text, "--length", 24, "--sequences", 4), ("--prompt", "it", "--max-tokens", 2)
     original, text_before = evaluated(capsys, model, *scoring), command(capsys, "generate", model, *prompt)
-    weights = jaxattn.load(model).weights()
     model.rename(tmp_path / "gone")
-    kept = jaxattn.load(out).weights()
-    chex.assert_trees_all_equal({name: kept[name] for name in weights}, weights)
     assert command(capsys, "generate", out, *prompt) == text_before
     whole, sparse = (evaluated(capsys, out, *scoring, "--share", *budget) for budget in (["--top-k", 24], []))
     assert (whole["loss"], whole["attention_share"]) == pytest.approx((original["loss"], 1), rel=1e-5)
