@@ -54,7 +54,6 @@ def test_a_pages_examples_run(page):
     run_examples(page)
 
 
-@pytest.mark.optimised
 def test_the_notebook_runs_and_draws_its_plots(tmp_path, monkeypatch):
     import nbclient
     import nbformat
@@ -64,6 +63,8 @@ def test_the_notebook_runs_and_draws_its_plots(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "it is stored without outputs"
+    (comparison,) = (cell for cell in notebook.cells if '"flops": 6e10' in cell.source)
+    comparison.source = comparison.source.replace("6e10", "3e9")  # more steps would run no more code
 
     kernel = AsyncKernelManager(transport="ipc", ip="kernel")
     nbclient.NotebookClient(notebook, kernel).execute(cleanup_kc=True)
