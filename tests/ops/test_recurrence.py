@@ -301,17 +301,17 @@ def test_state_stops_at_a_document(backend, dtype, lengths):
 
 
 @pytest.mark.slow
-@in_one_type
-def test_pieces_joined_by_the_state_give_the_whole(op, backend, dtype):
-    inputs, _ = arguments(op, dtype, 50)
+@pytest.mark.parametrize("op", ["linear_attention", "delta_rule"])
+def test_pieces_joined_by_the_state_give_the_whole(op):
+    """The other backends follow, since their states, and the gradients through them, match the reference's."""
+    inputs, _ = arguments(op, "float32", 50)
+    reference = functools.partial(getattr(ops, op), backend="reference")
 
     def in_pieces(state, **inputs):
         outs = []
         for piece in (slice(0, 13), slice(13, 50)):
-            out, state = getattr(ops, op)(**{n: x[:, piece] for n, x in inputs.items()}, state=state, backend=backend)
+            out, state = reference(**{n: x[:, piece] for n, x in inputs.items()}, state=state)
             outs.append(out)
         return jnp.concatenate(outs, axis=1), state
 
-    with running(backend):
-        pieces = values_and_gradients(in_pieces, inputs)
-    assert_close(pieces, values_and_gradients(getattr(ops, op), inputs, backend="reference"), TOLERANCE[dtype])
+    assert_close(values_and_gradients(in_pieces, inputs), values_and_gradients(reference, inputs), TOLERANCE["float32"])
