@@ -17,7 +17,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 8)))
 # uv installs no bytecode, so where none may be written, each process that a test starts compiles its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-gc.set_threshold(50_000)  # tracing makes many objects that JAX's caches keep, and a collection visits them all
+gc.set_threshold(100_000, 50)  # tracing makes many objects that JAX's caches keep, and a collection visits them all
 
 
 def configure_jax(name, value):
@@ -35,6 +35,10 @@ def pytest_configure(config):
     configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would each search the whole heap several times on their way out
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     for_cpu = jax.default_backend() == "cpu" and not any(map(item.get_closest_marker, ("h100", "tpu")))
@@ -44,6 +48,8 @@ def pytest_runtest_setup(item):
     if jax.config.jax_enable_compilation_cache != for_cpu:
         configure_jax("jax_enable_compilation_cache", for_cpu)
         compilation_cache.reset_cache()
+    if item.get_closest_marker("slow"):  # one file's slow tests can make too many by themselves
+        forget_programs_beyond(45_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,12 +63,17 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.fixture(autouse=True, scope="module")
-def few_mappings():
+def forget_programs_beyond(mappings):
     """JAX keeps every program that it has compiled, each in mappings of its own, and Linux allows 65,530."""
-    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > mappings:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_mappings():
+    forget_programs_beyond(25_000)
 
 
 @pytest.fixture
