@@ -26,7 +26,7 @@ from jaxattn.runtime.files import AnyPath, read_json
 Checksums = dict[str, list[int]]
 
 _LONGEST_CAUSE = 300  # characters
-_BYTES_READ_AT_ONCE = 1 << 29  # by a check, unless one array is larger
+_BYTES_READ_AT_ONCE = 1 << 27  # by a check, unless one array is larger
 _TRIAL = ".trial-checkpoint"
 
 log = logging.getLogger(__name__)
@@ -294,12 +294,12 @@ def _checksums_of_saved(tree: epath.Path) -> list[int]:
     """Returns the checksum of each array of a saved tree. It reads a few at a time, into the host's memory."""
     handler = ocp.PyTreeCheckpointHandler()
     saved, structure = jax.tree.flatten(handler.metadata(tree).tree)
-    as_numpy = structure.unflatten([ocp.RestoreArgs(restore_type=np.ndarray)] * len(saved))
+    as_numpy = jax.tree.unflatten(structure, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(saved))
     bytes_so_far = np.cumsum([math.prod(array.shape) * array.dtype.itemsize for array in saved])
     turns = (bytes_so_far // _BYTES_READ_AT_ONCE).tolist()
 
     def read(turn: int) -> list[int]:
-        wanted = structure.unflatten([0 if array_turn == turn else ocp.PLACEHOLDER for array_turn in turns])
+        wanted = jax.tree.unflatten(structure, [0 if array_turn == turn else ocp.PLACEHOLDER for array_turn in turns])
         arrays = handler.restore(tree, args=ocp.args.PyTreeRestore(wanted, restore_args=as_numpy))
         return [int(_sum_of_bits(array)) for array in jax.tree.leaves(arrays) if array is not ocp.PLACEHOLDER]
 
