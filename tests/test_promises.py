@@ -196,9 +196,10 @@ class Project(stateful.RuleBasedStateMachine):
         with self.command():
             results = jaxattn.compare([run.path for run in runs])
             assert {result["model"] for result in results} == {str(run.path) for run in runs}
-            first, *others = self.watcher.scored
-            assert first and all(other == first for other in others)
-            assert not any(first & run.trained for run in runs)
+            scored = self.watcher.scored  # for each model, the whole test text and then that of each source
+            of_the_first = scored[: len(scored) // len(results)]
+            assert all(of_the_first) and scored == of_the_first * len(results)
+            assert not any(text & run.trained for text in scored for run in runs)
 
     @stateful.rule(index=RUNS, source=FILES)
     def score_on_a_file(self, index, source):

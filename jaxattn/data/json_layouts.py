@@ -43,7 +43,8 @@ def records_in(value: dict[str, Any], place: str, reading: Reading, *, is_a_line
 
 def _has_columns_and_rows(value: dict[str, Any]) -> bool:
     """Says whether the object is in pandas' orientation `split`."""
-    columns, rows = value.get("columns"), value.get("data")
+    columns = value.get("columns")
+    rows = value.get("data")
     return isinstance(columns, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows)
 
 
