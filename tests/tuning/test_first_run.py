@@ -151,38 +151,29 @@ def test_a_run_says_where_it_is_and_keeps_what_it_compiles(tiny, tmp_path):
 
 
 TINY_CATALOGUE = [
-    "model={width: 64, depth: 2, heads: 1, kv_heads: 1, head_dim: 64, mlp_width: 256, window: 8, top_k: 8}",
+    "model={width: 64, heads: 1, kv_heads: 1, head_dim: 64, mlp_width: 256, window: 8, top_k: 8, canon_taps: 0}",
     "train={length: 32, batch: 1, steps: 2, dense_fraction: 0.5, evaluations: 1, eval_tokens: 32, needle: false}",
     *("model.dtype=bfloat16", "learning_rates=[0.003]", "seeds=1"),
-    "arms.local-global.pattern=[local, global]",
-    "arms.deltanet-hybrid.pattern=[delta, global]",
-    "arms.kimi-linear.pattern=[delta, latent]",
 ]
+TWO_LAYERS = "model.depth=2", "arms.local-global.pattern=[local, global]", "arms.kimi-linear.pattern=[delta, latent]"
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the GPU interpreter needs JAX 0.12.1")
 @pytest.mark.parametrize(
-    ("process", "arms"),
+    ("process", "arms", "layers"),
     [
-        # Between them these arms have every kernel of the catalogue.
-        ("fresh", ["local-global", "mamba2", "gated-deltanet"]),
-        ("used", ["kimi-linear", "dsa"]),
+        # Between them these arms have every kernel of the catalogue, each in one layer.
+        ("fresh", ["local-global", "kimi-linear"], TWO_LAYERS),
+        ("used", ["mamba2", "gated-deltanet", "dsa"], ["model.depth=1"]),
     ],
+    ids=["fresh", "used"],
 )
-def test_the_catalogue_trains_on_books_with_checked_kernels(books, tmp_path, process, arms):
-    command = [
-        sys.executable,
-        "-m",
-        "tests.tuning.rehearsal",
-        process,
-        "ablate",
-        "catalogue",
-        "--out",
-        tmp_path / "out",
-    ]
-    command += [*TINY_CATALOGUE, f"data.source={books / 'valid'}", "--only", ",".join(arms)]
+def test_the_catalogue_trains_on_books_with_checked_kernels(books, tmp_path, process, arms, layers):
+    command = [sys.executable, "-m", "tests.tuning.rehearsal", process, "ablate", "catalogue"]
+    command += ["--out", tmp_path / "out", f"arms={','.join(arms)}", *layers]
+    command += [*TINY_CATALOGUE, f"data.source={books / 'valid'}"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
