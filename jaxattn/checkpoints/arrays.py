@@ -219,7 +219,8 @@ class CheckpointWriter(Checkpoints):
         return problem
 
     def _wait_for_last_save(self) -> str | None:
-        last_save, self._last_save = self._last_save, None
+        last_save = self._last_save
+        self._last_save = None
         return last_save.result() if last_save else None
 
     def prune(self) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from filelock import FileLock
 from jaxattn.runtime.user_cache import make_private, user_cache
 
 _LAYOUT = "3"
+# Every run checks the cache as it starts, so of a larger file than these blocks make, it reads only so many.
+_CHECKED_BLOCKS = 1024
+_BLOCK_BYTES = 1 << 16
 
 
 def digest_of(*words: str) -> str:
@@ -47,6 +51,7 @@ def _build(folder: Path, write: Callable[[Path], object]) -> None:
     try:
         write(partial)
         (partial / ".sizes").write_text(_file_sizes(partial))
+        (partial / ".checksums").write_text(_checksums(partial))
         for path in partial.iterdir():
             with path.open("ab") as file:
                 os.fsync(file)
@@ -59,10 +64,27 @@ def _file_sizes(folder: Path) -> str:
     return repr(sorted((path.name, path.stat().st_size) for path in folder.glob("[!.]*")))
 
 
-def _is_complete(folder: Path) -> bool:
-    """Says whether every file has the size that it was written with.
+def _checksums(folder: Path) -> str:
+    checksums = {}
+    for path in sorted(folder.glob("[!.]*")):
+        size = path.stat().st_size
+        stride = max(size // _CHECKED_BLOCKS, _BLOCK_BYTES)
+        checksum = 0
+        with path.open("rb") as file:
+            for offset in range(0, size, stride):
+                file.seek(offset)
+                checksum = zlib.crc32(file.read(_BLOCK_BYTES), checksum)
+        checksums[path.name] = checksum
+    return repr(checksums)
 
-    Clusters purge old scratch files one by one, and copies get cut short.
+
+def _is_complete(folder: Path) -> bool:
+    """Says whether every file has the size that it was written with, and the checksum if one was written.
+
+    Clusters purge old scratch files one by one, copies get cut short, and a crash can leave zeros.
     """
     written_sizes = folder / ".sizes"
-    return written_sizes.is_file() and written_sizes.read_text() == _file_sizes(folder)
+    if not written_sizes.is_file() or written_sizes.read_text() != _file_sizes(folder):
+        return False
+    written_checksums = folder / ".checksums"
+    return not written_checksums.exists() or written_checksums.read_text() == _checksums(folder)

@@ -115,8 +115,12 @@ def test_a_full_disk_names_the_remedy_and_leaves_no_part(tmp_path, cache, monkey
     assert not list(cache.rglob("tokens"))
 
 
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
 @pytest.mark.parametrize("name", ["tokens", "starts", ".sizes"])
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2)])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2), zero])
 def test_a_damaged_entry_is_made_again(tmp_path, cache, name, damage):
     path = write(tmp_path / "a.txt", "one")
     read(path)
