@@ -132,12 +132,12 @@ def test_a_retrofit_checks_its_new_mixers_on_one_sequence(tiny, tmp_path, hopper
     def stop(job):
         raise Crash
 
-    stored = next((ROOT / "tests/stored/format-1").rglob("checkpoints")).parent
+    stored = ROOT / "tests/stored/format-1"
     monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
     monkeypatch.setattr(forecast, "_USUAL_PEAK", 1)
     monkeypatch.setattr(Retrofit, "warm_up", stop)
     with pytest.raises(Crash):
-        retrofit(stored, tmp_path / "out", stored.with_name("text.jsonl"), to="gated-deltanet")
+        retrofit(stored / "run/checkpoints/2", tmp_path / "out", stored / "text.jsonl", to="gated-deltanet")
     assert [(call["op"], call["batch"]) for call in hopper.calls] == [("delta_rule", 1)]
 
 
