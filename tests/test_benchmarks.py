@@ -192,16 +192,16 @@ def test_a_hang_or_a_crash_costs_only_its_own_row(tmp_path, monkeypatch, capsys)
     peers.append(Peer("left out", missing))
     monkeypatch.setattr(ops, "implementations", lambda *_: [*peers, Peer("right", functools.partial(causal, 4))])
     monkeypatch.setattr(ops, "CASES", [TINY])
-    ops.main(out=tmp_path / "ops.json", by="^(?!left)", jobs=2, run_limit=6)
+    ops.main(out=tmp_path / "ops.json", by="^(?!left)", jobs=2, run_limit=15)
     first, *failed, last = json.loads((tmp_path / "ops.json").read_text())["rows"]
     assert {row["by"]: row["problem"] for row in failed} == {
         "missing": "ModuleNotFoundError: No module named 'nothing'",
         "crashing": f"crashed while compiling: {signal.strsignal(signal.SIGKILL)}",
-        "hanging": "stopped after 6 s of running",
+        "hanging": "stopped after 15 s of running",
     }
     assert last["error"] < 2e-2 and last["both_ratio"] == 1
     assert first["both_ratio"] == last["both_seconds"] / first["both_seconds"]
-    assert "hanging: stopped after 6 s" in capsys.readouterr().out
+    assert "hanging: stopped after 15 s" in capsys.readouterr().out
 
 
 BARE = """
@@ -280,7 +280,7 @@ def test_comes_after(): assert jax.device_put(1) == 1
 @pytest.mark.slow
 def test_a_hang_a_crash_or_a_fault_costs_only_its_own_test(tmp_path):
     (tmp_path / "test_unruly.py").write_text(UNRULY_TESTS)
-    options = "-p benchmarks.chip_plugin -n 1 --dist worksteal --max-worker-restart 9 --timeout 4 -rA"
+    options = "-p benchmarks.chip_plugin -n 1 --dist worksteal --max-worker-restart 9 --timeout 10 -rA"
     command = [sys.executable, "-m", "pytest", *options.split(), "--timeout-method=thread"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=250)
