@@ -126,7 +126,9 @@ def test_the_script_is_the_command(folder, monkeypatch, capsys):
 @slow
 @pytest.mark.optimised
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("mask", "perplexity"), [("", 15.540), ("--window 252 --sink-tokens 4", 17.017)])
+@pytest.mark.parametrize(
+    ("mask", "perplexity"), [("", 15.540), ("--window 256", 64.595), ("--window 252 --sink-tokens 4", 17.017)]
+)
 def test_attention_sinks_as_transformers_measures_them(mask, perplexity, books, capsys):
     book = books / "test" / "pride_and_prejudice.txt"
     options = f"--length 2048 --sequences 4 --score-from 1024 {mask}".split()
