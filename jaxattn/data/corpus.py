@@ -119,7 +119,8 @@ def load_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
             sources.update(new_sources)
         history.append(TrainingText(data.training_text, train))
 
-    mix, *clean_sources = decontaminate([mix, *sources.values()], [text.stream for text in history], config)
+    trained_on = [text.stream for text in history]
+    mix, *clean_sources = decontaminate([mix, *sources.values()], trained_on, tokenizer, config)
     scorable_sources = {
         name: source for name, source in zip(sources, clean_sources, strict=True) if source.test.unscored_share < 1
     }

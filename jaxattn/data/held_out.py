@@ -117,16 +117,18 @@ def _for_scoring(stream: Stream, name: str, data: DataConfig) -> Stream:
     return long_documents._replace(name=name)
 
 
-def decontaminate(texts: list[Splits], trained_on: Sequence[Stream], config: DataConfig) -> list[Splits]:
+def decontaminate(
+    texts: list[Splits], trained_on: Sequence[Stream], tokenizer: Tokenizer, config: DataConfig
+) -> list[Splits]:
     """Marks text as unscored, so that none that was trained on is scored, and nothing is chosen on a test text.
 
     Runs are ranked by the first of `texts`, so each of its sources must keep something to score.
     """
     held_out = [text.validation for text in texts] + [text.test for text in texts]
-    held_out = without_overlap(held_out, trained_on, config)
+    held_out = without_overlap(held_out, trained_on, tokenizer, config)
     validation = held_out[: len(texts)]
     test = held_out[len(texts) :]
-    validation = without_overlap(validation, test, config, except_in_itself=True)
+    validation = without_overlap(validation, test, tokenizer, config, except_in_itself=True)
 
     _check_something_is_scored(test[0], "test", "the training text", config)
     _check_something_is_scored(validation[0], "validation", "the training text or the test text", config)
@@ -134,7 +136,11 @@ def decontaminate(texts: list[Splits], trained_on: Sequence[Stream], config: Dat
 
 
 def without_overlap(
-    streams: Sequence[Stream], others: Sequence[Stream], config: DataConfig, except_in_itself: bool = False
+    streams: Sequence[Stream],
+    others: Sequence[Stream],
+    tokenizer: Tokenizer,
+    config: DataConfig,
+    except_in_itself: bool = False,
 ) -> list[Stream]:
     """Returns the streams, with the documents and long passages that they share with `others` left unscored.
 
@@ -145,7 +151,7 @@ def without_overlap(
     other_parts = _parts_by_digest(others)
     digests = [digest for digest in parts if not (except_in_itself and digest in other_parts)]
     to_mark = [parts[digest] for digest in digests]
-    marked = mark_overlap(to_mark, list(other_parts.values()), config.overlap_bytes, config.cache_dir)
+    marked = mark_overlap(to_mark, list(other_parts.values()), tokenizer, config.overlap_bytes, config.cache_dir)
     parts.update(zip(digests, marked, strict=True))
 
     def with_marks(stream: Stream) -> Stream:

@@ -2,7 +2,8 @@
 
 A shared document is found by its hash. For passages, the held-out texts are cut into blocks of half a passage, so a
 shared passage holds at least one whole. A rolling hash looks for every block at every place of the other texts, and
-each match is then followed to both sides, token by token.
+each match is then followed to both sides, token by token. A short document is also found where it is part of a longer
+one, or has other whitespace.
 """
 
 import collections
@@ -14,23 +15,29 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
+from jaxattn.data.short_documents import HASH_BASE, find_reformatted
 from jaxattn.data.store import cached_folder, digest_of
 from jaxattn.data.token_cache import Stream
+from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.runtime.terminal import Progress
 
 Edges = Int[np.ndarray, " edges"]  # where each passage begins and ends, in order
 
-_BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse modulo 2**64
 _TOKENS_AT_ONCE = 1 << 17
 _HASHES_AT_ONCE = 1 << 22
 _SMALLEST_BLOCK = 4
 _SAMPLE_TOKENS = 1 << 20
 # A document with this share of a passage's length counts if it stands whole in another.
 _SHORT_DOCUMENT_SHARE = 0.25
+_SHARE_WITHOUT_WHITESPACE = 0.8  # of the bytes of English prose
 
 
 def mark_overlap(
-    streams: Sequence[Stream], others: Sequence[Stream], least_bytes: int | None, cache_dir: str | None
+    streams: Sequence[Stream],
+    others: Sequence[Stream],
+    tokenizer: Tokenizer,
+    least_bytes: int | None,
+    cache_dir: str | None,
 ) -> list[Stream]:
     """Returns the streams, with all that they share with `others` left unscored. None of them may be a mix.
 
@@ -43,7 +50,13 @@ def mark_overlap(
     def write(folder: Path) -> None:
         found = [_shared_documents(streams, others)]
         if least_bytes is not None:
-            for block, group in _by_block_size(others, least_bytes).items():
+            groups = _by_block_size(others, least_bytes)
+            # Half a passage more is allowed, since a document's first and last tokens may differ from its copy's.
+            longest = 3 * max(groups)
+            least_size = least_bytes * _SHORT_DOCUMENT_SHARE * _SHARE_WITHOUT_WHITESPACE
+            reformatted = find_reformatted(streams, others, tokenizer, longest, least_size)
+            found.append([_union(spans.begins, spans.ends) for spans in reformatted])
+            for block, group in groups.items():
                 found.append(shared_passages([stream.tokens["id"] for stream in streams], group, block))
                 found.append(_quoted_documents(streams, group, 2 * block))
         np.savez(folder / "edges.npz", *(_joined(*edges) for edges in zip(*found, strict=True)))
@@ -94,7 +107,7 @@ def is_among(
 def _quoted_documents(streams: Sequence[Stream], others: list[np.ndarray], passage: int) -> list[Edges]:
     """Returns, for each stream, the documents of under `passage` tokens that stand whole somewhere in `others`.
 
-    So a short record is found even where it has gained a line break, or has become one line of a long file.
+    So a short record is found even where it has become the middle of a longer line.
     """
     block = max(math.ceil(passage * _SHORT_DOCUMENT_SHARE), _SMALLEST_BLOCK)
     starts_by_stream = []
@@ -268,8 +281,8 @@ class _BlockHasher:
     def __init__(self, block: int) -> None:
         self.block = block
         size = _TOKENS_AT_ONCE + block
-        self._powers = np.full(size, _BASE, np.uint64).cumprod()
-        self._inverse_powers = np.full(size, pow(_BASE, -1, 1 << 64), np.uint64).cumprod()
+        self._powers = np.full(size, HASH_BASE, np.uint64).cumprod()
+        self._inverse_powers = np.full(size, pow(HASH_BASE, -1, 1 << 64), np.uint64).cumprod()
 
     def rolling(self, ids: np.ndarray) -> UInt64[np.ndarray, " places"]:
         """Returns the hash of the block that starts at each place."""
@@ -277,7 +290,7 @@ class _BlockHasher:
         np.cumsum(ids * self._powers[: len(ids)], out=prefix_sums[1:])
         block_sums = prefix_sums[self.block :] - prefix_sums[: -self.block]
         # The sum at place p has p factors of the base too many. The inverse powers start at the first, not the zeroth.
-        return block_sums * self._inverse_powers[: len(block_sums)] * np.uint64(_BASE)
+        return block_sums * self._inverse_powers[: len(block_sums)] * np.uint64(HASH_BASE)
 
     def at(self, ids: np.ndarray, starts: Int[np.ndarray, " blocks"]) -> UInt64[np.ndarray, " blocks"]:
         """Returns the hash of the block that starts at each of those places."""

@@ -284,6 +284,13 @@ class Tokenizer:
             sizes[token] = 1 if is_one_byte else len(double.encode()) - len(single.encode())
         return sizes
 
+    def bytes_of_each_token(self) -> list[bytes]:
+        """Returns the text of each id where it stands alone. An id that stands for no text has none."""
+        token_bytes = self._token_bytes
+        ids = range(self.text_ids)
+        texts = [token_bytes.after(None, token) if token_bytes else bytes([token]) for token in ids]
+        return texts + [b""] * (self.vocab_size - self.text_ids)
+
     def id_of(self, token: str) -> int | None:
         return self._subwords.token_to_id(token) if self._subwords else None
 

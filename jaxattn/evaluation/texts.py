@@ -60,7 +60,7 @@ def _trained_share(stream: Stream, source: Source, config: DataConfig) -> float 
     except DataUnusable as error:
         log.info("Any of this text may have been trained on, since %s", error.problem)
         return None
-    (marked,) = without_overlap([stream], corpus.trained_on, config)
+    (marked,) = without_overlap([stream], corpus.trained_on, corpus.tokenizer, config)
     return marked.unscored_share
 
 
@@ -73,7 +73,7 @@ def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[
 
     if all(_reads_text_alike(sources[first], source) for source in sources.values()):
         trained_on = [stream for _, corpus in own.values() for stream in corpus.trained_on]
-        text = _unseen(_test_text(first_corpus), trained_on, first_config)
+        text = _decontaminated_test_text(first_corpus, trained_on, first_config)
         if text.stream.unscored_share == 1:
             raise InputError(f"the other models trained on all of the test text of {first}; name a text with --data")
         if any(corpus.test.digest != text.stream.digest for _, corpus in own.values()):
@@ -95,8 +95,10 @@ def _reads_text_alike(one: Source, other: Source) -> bool:
     return (ours.json, ours.start, ours.starts) == (theirs.json, theirs.start, theirs.starts)
 
 
-def _unseen(text: ScoredText, trained_on: list[Stream], config: DataConfig) -> ScoredText:
-    stream, *source_streams = without_overlap([text.stream, *text.by_source.values()], trained_on, config)
+def _decontaminated_test_text(corpus: Corpus, trained_on: list[Stream], config: DataConfig) -> ScoredText:
+    text = _test_text(corpus)
+    streams = [text.stream, *text.by_source.values()]
+    stream, *source_streams = without_overlap(streams, trained_on, corpus.tokenizer, config)
     by_source = dict(zip(text.by_source, source_streams, strict=True))
     scorable = {name: stream for name, stream in by_source.items() if stream.unscored_share < 1}
     return text._replace(stream=stream, by_source=scorable)

@@ -2,10 +2,11 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 
 from jaxattn.config.data import DataConfig
 from jaxattn.config.train import StepConfig
-from jaxattn.data import overlap
+from jaxattn.data import overlap, short_documents
 from jaxattn.data.corpus import load_corpus
 from jaxattn.errors import InputError
 from tests.data.texts import config_of, corpus_of, documents, json_lines, prose, write
@@ -98,6 +99,50 @@ def test_short_records_that_another_source_or_stage_holds_are_not_scored(tmp_pat
     unseen = [record for record in test if record not in subset]
     assert 0 < len(unseen) < len(test)
     assert scored_text(corpus._replace(test=corpus.sources[next(iter(config.sources))].test), "test") == "".join(unseen)
+
+
+def save_as(form, records, folder):
+    """Saves the records in one of the ways that people do, and returns the source."""
+    if form == "a file each":
+        for number, record in enumerate(records):
+            write(folder / "files" / f"{number}.txt", record + "\n")
+        return folder / "files"
+    if form == "lines":
+        return write(folder / "lines.txt", "\r\n".join(records))
+    if form == "paragraphs":
+        return write(folder / "paragraphs.txt", "\n\n".join("  " + record for record in records))
+    return write(folder / "records.jsonl", json_lines(records))
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "across lines"])
+@pytest.mark.parametrize("form", ["a file each", "lines", "paragraphs"])
+@pytest.mark.parametrize("reformatted", ["training text", "test text"])
+def test_short_records_are_found_however_they_are_saved(tmp_path, monkeypatch, tokenizer, form, reformatted):
+    monkeypatch.setattr(short_documents, "_TOKENS_AT_ONCE", 500)
+    records = [f"{record[:40]}\n{record[40:].strip()}." for record in short_records(120, size=90)]
+    if tokenizer != "bytes":  # as in Qwen's, a full stop and the line break after it are one token
+        subwords = tokenizers.ByteLevelBPETokenizer()
+        subwords.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        subwords.train_from_iterator([".\n", ".\r\n", "  ", *records], 300, min_frequency=1, show_progress=False)
+        tokenizer = tmp_path / "tokenizer.json"
+        subwords.save(str(tokenizer))
+    trained, unseen = records[:100], records[100:]
+    test = [record for pair in zip(trained[::-5], unseen, strict=True) for record in pair]
+    corpus = corpus_of(
+        save_as(form if reformatted == "training text" else "records", trained, tmp_path / "train"),
+        test=save_as(form if reformatted == "test text" else "records", test, tmp_path / "test"),
+        validation=write(tmp_path / "validation.txt", prose(50)),
+        tokenizer=tokenizer,
+    )
+    scored = corpus.test.tokens["id"][corpus.test.is_scored(np.arange(len(corpus.test.tokens)))]
+    assert sorted("".join(corpus.tokenizer.decode(scored).split()).split(".")) == sorted(
+        "".join("".join(unseen).split()).split(".")
+    )
+
+
+def test_a_line_that_is_a_training_document_by_chance_is_scored(tmp_path):
+    source = write(tmp_path / "train.jsonl", json_lines(["Yes.", *short_records(200)]))
+    assert corpus_of(source, test=write(tmp_path / "test.txt", "Was it?\nYes.\nGood.")).test.unscored_share == 0
 
 
 def test_a_source_that_was_trained_on_whole_is_not_split_afterwards(tmp_path):
