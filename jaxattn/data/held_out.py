@@ -167,7 +167,9 @@ def _check_something_is_scored(stream: Stream, split: str, overlaps_with: str, c
         if part.unscored_share < 1:
             continue
         remedy = f"set {config.key_of(part.name, split)} to other text"
-        if config.overlap_bytes is not None:
+        if config.keep_held_out:
+            remedy = f"it was kept from the run that this one goes on from, so {remedy}"
+        elif config.overlap_bytes is not None:
             remedy += ", or to score all but repeated documents, data.overlap_bytes=none"
         raise InputError(f"all of the {split} text is in long passages or documents of {overlaps_with}; {remedy}")
 

@@ -81,6 +81,8 @@ def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[
         return dict.fromkeys(sources, text)
 
     for label in sources:
+        if label == first:
+            continue
         if label not in own or not _have_one_test_text(own[first], own[label]):
             raise InputError(f"{first} and {label} have different test texts; name one for both with --data")
     return {label: _test_text(corpus) for label, (_, corpus) in own.items()}
