@@ -196,7 +196,9 @@ def _other_setup(one: StoredArm, other: StoredArm) -> list[Change]:
     if are_single_runs or one.info.is_recall:  # single runs were matched to nothing, and recall goes with its text arm
         return []
     exempt = {*_OF_AN_ARM, *one.varied_keys, *other.varied_keys}
-    changes = one.spec.diff(other.spec, _MODEL)
+    changes = [change for change in one.spec.diff(other.spec, _MODEL) if change.key != "model.dtype"]
+    if one.dtype and other.dtype and one.dtype != other.dtype:  # `auto` stands for another type on another chip
+        changes.append(Change("model.dtype", Role.SHAPE, one.dtype, other.dtype))
     changes = [change for change in changes if change.key.startswith("model.") and change.key not in exempt]
     if one.is_named_after_its_folder or other.is_named_after_its_folder:
         return changes

@@ -1,6 +1,7 @@
 """Ranks stored arms: which of their runs count, which arms are fair to rank, and their means over the seeds."""
 
 import dataclasses
+import functools
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,14 @@ class StoredArm:
     origin: Path  # the folder that holds them
     is_named_after_its_folder: bool = False
     varied_keys: frozenset[str] = frozenset()  # those of the model in which its own comparison's arms differ from it
+
+    @functools.cached_property
+    def dtype(self) -> str | None:
+        """Returns the type that it computes in. With `auto`, that is known only once a chip has run it."""
+        if self.spec.config.model.dtype != "auto":
+            return self.spec.config.model.dtype
+        dtypes = {RunFolder(run.path).record().dtype for run in self.runs.values() if run.outcome}
+        return " and ".join(sorted(filter(None, dtypes))) or None
 
     def stored(self, run: Run) -> StoredRun | None:
         return self.runs.get((run.learning_rate, run.seed))

@@ -49,6 +49,7 @@ class RunRecord(Digests):
     relative_paths: dict[str, str] = Field({})  # of each source, from the run folder
     typed_paths: dict[str, str] = Field({})  # of each source, as the user wrote it
     devices: str = ""
+    dtype: str | None = None  # what `model.dtype` stood for on them
     backends: list[dict[str, Any]] = Field([])
     tuning: dict[str, Any] = Field({})
     versions: dict[str, str] = Field({})
@@ -227,7 +228,11 @@ class RunFolder:
 
     def changes(self, spec: RunSpec, roles: Role = Role.TRAINING) -> list[Change]:
         """Lists how `spec` differs from the stored run."""
-        return self.spec().diff(spec, roles)
+        changes = self.spec().diff(spec, roles)
+        others = [change for change in changes if change.key != "model.dtype"]
+        if others != changes and spec.config.model.compute_dtype.name == self.record().dtype:
+            return others  # `auto` is only another name for the type that the run has
+        return changes
 
     def holds(self, spec: RunSpec) -> bool:
         return self.exists and not self.changes(spec)
@@ -320,7 +325,8 @@ class RunFolder:
         if tokenizer.json:
             atomic_write(self.path / "tokenizer.json", tokenizer.json)
         versions = {"format_version": FORMAT_VERSION, "reading_version": READING_VERSION}
-        record = versions | spec.digests.model_dump() | paths | facts
+        dtype = {"dtype": spec.config.model.compute_dtype.name}
+        record = versions | spec.digests.model_dump() | paths | dtype | facts
         write_json(self.path / "run.json", record)
         (self.path / ".started").unlink()
 

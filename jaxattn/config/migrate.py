@@ -3,7 +3,7 @@
 | Format of a run | What it lacks |
 |---|---|
 | 1 | stages, separate validation and test text, and `data.separator` |
-| 2 | digests of the mixers' code, of the weights that it started from, and of a custom optimiser's schedule |
+| 2 | digests of the mixers' code, the starting weights and a custom optimiser's schedule; the type of `dtype=auto` |
 
 A comparison from before `study.json` kept each run's code in `mixers.json`, and the number of its recipe in `arm.json`.
 """
@@ -63,12 +63,22 @@ def run_record(stored: Tree, folder: AnyPath, read_config: Callable[[], Tree]) -
         record["starts"] = None
     if (folder / _CODE).exists():
         record["code"] = _code_versions(read_json(folder / _CODE))
+    record["dtype"] = _dtype(tree["model"]["dtype"], record.get("devices"))
     record["start"] = _start(train, is_a_retrofit=(folder / "warm-up").exists())
     # Format 1 didn't record what the model had trained on before, and format 2 did only if there was any.
     record["data"] = {"earlier": None if stored["format_version"] == 1 else ""} | record["data"]
     if "stages" not in record["plan"]:
         record["plan"] = _with_one_stage(record["plan"], train, record["data"]["train"])
     return record
+
+
+def _dtype(asked: str, devices: str | None) -> str | None:
+    """Returns the type that a run computed in. `auto` was bfloat16 on every accelerator."""
+    if asked != "auto":
+        return asked
+    if not devices:
+        return None
+    return "float32" if devices.endswith(" cpu") else "bfloat16"
 
 
 def _start(train: Tree, is_a_retrofit: bool) -> dict[str, None]:

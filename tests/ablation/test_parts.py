@@ -14,6 +14,7 @@ from jaxattn.ablation.results import Results
 from jaxattn.ablation.runner import Ablation
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError
+from jaxattn.ops import hardware
 from tests.ablation.test_protocol import ranking
 
 
@@ -68,6 +69,16 @@ def test_parts_that_gave_all_their_arms_something_else_are_ranked_apart(part, tm
     results = jaxattn.report([tmp_path / "a", tmp_path / "b"], tmp_path / "joined")
     assert [[arm["name"] for arm in each["ranking"]] for each in results["comparisons"]] == [["full"], ["window"]]
     assert reason in results["warnings"][0]
+
+
+def test_parts_are_ranked_by_the_type_that_auto_stood_for(part, tmp_path, monkeypatch):
+    part("a", "full")
+    part("b", "window", "model.dtype=float32")
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
+    part("c", "linear")
+    results = jaxattn.report([tmp_path / name for name in "abc"], tmp_path / "joined")
+    assert [len(each["ranking"]) for each in results["comparisons"]] == [2, 1]
+    assert results["warnings"] == ["linear can't be ranked with full: model.dtype is bfloat16, not float32."]
 
 
 def test_parts_join_over_a_key_that_their_study_varies_and_are_costed_at_one_length(part, tmp_path):

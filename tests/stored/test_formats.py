@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn.checkpoints.run_folder import FORMAT_VERSION
+from jaxattn.checkpoints.run_folder import FORMAT_VERSION, RunFolder
 from jaxattn.config.run import read_run_config
 from jaxattn.data.corpus import load_corpus
 from jaxattn.training.trainer import Trainer
@@ -28,6 +28,13 @@ def test_a_run_that_stopped_halfway_loads_and_resumes(version, tmp_path, monkeyp
     Trainer(config, load_corpus(config.all_data), "run").run(lambda line: steps.append(line["step"]))
     assert steps[0] == done + 1 > 1
     np.testing.assert_allclose(losses_of(Path("run")), expected["losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("devices", "dtype"), [("1 x cpu", "float32"), ("1 x Tesla T4", "bfloat16")])
+def test_an_old_run_tells_the_type_that_auto_stood_for(tmp_path, devices, dtype):
+    run = shutil.copytree(Path(__file__).with_name("format-2") / "run", tmp_path / "run")
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"devices": devices}))
+    assert RunFolder(run).record().dtype == dtype
 
 
 @pytest.fixture(params=["release-a4da36d", "format-3"])  # before there was a study.json, and with its format 1

@@ -149,6 +149,7 @@ def test_another_config_or_other_data_is_refused_with_the_difference(tiny, run, 
     before = contents(run)
     for override, message in [
         ("model.width=32", r"\(model.width was 16, now 32\); choose another --out\. To finish"),
+        ("model.dtype=bfloat16", "model.dtype was auto, now bfloat16"),
         ("train.steps=9", r"\(train.steps was 6, now 9\).* add train.continue_from="),
         (f"data.source={write_documents(tmp_path / 'other.jsonl', seed=1)}", "the train data differs"),
     ]:
@@ -160,6 +161,11 @@ def test_another_config_or_other_data_is_refused_with_the_difference(tiny, run, 
 def test_moved_data_and_keys_that_change_nothing_are_accepted(tiny, run, tmp_path):
     moved = write_documents(tmp_path / "moved.jsonl")
     assert tiny.trainer(run, f"data.source={moved}", "train.checkpoint_every=5").run()["steps"] == STEPS
+
+
+def test_a_run_goes_on_when_the_type_that_auto_stood_for_is_named(tiny, run):
+    result = tiny.trainer(run, "model.dtype=float32").run()
+    assert result["steps"] == STEPS and tiny.trainer(run).run() == result
 
 
 def test_somebody_elses_files_are_not_overwritten(tiny, tmp_path):
