@@ -1,6 +1,5 @@
 """Reads the documents in one file, by its format."""
 
-import codecs
 import contextlib
 import io
 import itertools
@@ -263,11 +262,7 @@ def _parse_json(text: str, path: Path, first_line: int, rule: str) -> Any:
 
 
 def _table_records(file: IO[bytes], path: Path, reading: Reading) -> Records:
-    """Reads CSV or TSV. Spreadsheets also save those as UTF-16, which a byte-order mark then announces."""
-    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with compression.open_bytes(path) as from_the_start:
-        lines = _decoded(from_the_start, path, "utf-16" if is_utf16 else reading.encoding, lambda text: text.readline())
-        yield from table_records(lines, path, format_of(path, reading), reading)
+    return table_records(_lines(file, path, reading), path, format_of(path, reading), reading)
 
 
 def _columnar_records(file: IO[bytes], path: Path, reading: Reading) -> Records:

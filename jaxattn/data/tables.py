@@ -46,7 +46,8 @@ def table_records(lines: Iterator[str], path: Path, file_format: Format, reading
         header = next(rows)
         column = _text_column(header, path, reading)
         for row in rows:
-            if _width(row) == 0:
+            # Joining files with `cat` repeats the header. Under one column, that could be a text.
+            if _width(row) == 0 or (row == header and len(header) > 1):
                 continue
             # Empty cells may follow the last column, in the header or in a row.
             if len(row) < _width(header) or _width(row) > len(header):

@@ -85,14 +85,21 @@ def test_each_record_is_a_document(tmp_path, name, content):
         'id,text\n1,"one, two",\n2,three,,\n',
         'id,text,,\n1,"one, two"\n2,three,,\n',
         ',Text,text\n0,no,"one, two"\n1,no,three\n',
-        "\ufeffid\ttext\r\n1\tone, two\r\n2\tthree\r\n".encode("utf-16-le"),
-        '\ufeffid,text\r1,"one, two"\r2,three'.encode("utf-16-be"),
+        "\ufeffid\ttext\r\n1\tone, two\r\n2\tthree\r\n",
+        'id,text\r1,"one, two"\r2,three',
+        'id,text\n1,"one, two"\nid,text\n2,three\n',
     ],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, suffix, content):
-    data = content.encode() if isinstance(content, str) else content
+    data = content.encode()
     path = write(tmp_path / f"a.{suffix}", gzip.compress(data) if suffix == "csv.gz" else data)
     assert read(path) == ["one, two", "three"]
+
+
+def test_a_table_in_utf_16_is_read_once_its_encoding_is_named(tmp_path):
+    path = write(tmp_path / "a.tsv", "id\ttext\r\n1\tone\r\n".encode("utf-16"))
+    assert "not utf-8 text; set data.encoding" in refusal(path)
+    assert read(path, encoding="utf-16") == ["one"]
 
 
 def test_an_unclear_table_is_refused_at_its_own_line(tmp_path):
