@@ -7,6 +7,7 @@ import typer
 import jaxattn
 from jaxattn.cli.arguments import AsJson, Dtype, Step, StoredModel, show_json
 from jaxattn.cli.plugins import Plugins
+from jaxattn.runtime import terminal
 
 
 def generate(
@@ -58,6 +59,9 @@ def generate(
     for result in results[1:]:
         show(f"\n\n---\n\n{result['prompt']}{after_prompt}{result['text']}")
     show("\n")
+    has_ended_at_once = max_tokens > 0 and any(not result["text"] for result in results)
+    if has_ended_at_once and not chat and loaded.tokenizer.chat_template:
+        terminal.tell("The model added nothing. It has a chat template, so to ask it a question, add --chat.")
     if as_json:
         show_json(results)
 

@@ -152,6 +152,14 @@ def test_a_wrong_option_gets_one_line(capsys, checkpoint, arguments, message):
     assert message in line
 
 
+def test_a_chat_model_that_adds_nothing_to_plain_text_is_pointed_to_its_template(capsys, checkpoint):
+    (checkpoint / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(SystemExit):
+        main(["generate", str(checkpoint), "--prompt", "w5", "--max-tokens", "2", "--stop", " w"])
+    printed = capsys.readouterr()
+    assert printed.out == "w5\n" and "add --chat" in printed.err
+
+
 def test_a_conversation_is_answered_in_the_models_template(capsys, checkpoint):
     question = [{"role": "user", "content": "w5"}]
     assert "no chat template" in command(capsys, checkpoint, "--prompt", "w5", "--chat", status=2)
