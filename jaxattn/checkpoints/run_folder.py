@@ -23,7 +23,7 @@ from jaxattn.config.train import TrainConfig
 from jaxattn.data.reading import READING_VERSION
 from jaxattn.data.sources import absolute, relative
 from jaxattn.data.tokenizer import Tokenizer, tokenizer_for
-from jaxattn.errors import InputError, missing_path
+from jaxattn.errors import InputError, InvalidKey, missing_path
 from jaxattn.model.decoder import Model
 from jaxattn.runtime.files import AnyPath, any_path, atomic_write, on_disk, read_json, write_json
 
@@ -102,7 +102,10 @@ class RunFolder:
 
     def config(self) -> RunConfig:
         self.record()  # refuses a newer format, whose keys would mean nothing here
-        return RunConfig.parse(self._config_tree())
+        try:
+            return RunConfig.parse(self._config_tree())
+        except InvalidKey as error:  # or it would seem to be a key that the user has just typed
+            raise InputError(f"{self.path / 'config.yaml'}: {error}") from None
 
     def spec(self) -> RunSpec:
         config = self.config()

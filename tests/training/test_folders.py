@@ -149,6 +149,12 @@ def test_a_run_that_moves_with_its_data_finds_it(train, tmp_path, monkeypatch):
     )
 
 
+def test_an_emptied_config_is_named(run):
+    (run / "config.yaml").write_text("")
+    with pytest.raises(InputError, match=r"config\.yaml: model is missing"):
+        jaxattn.load(run)
+
+
 def test_a_stored_run_does_not_decide_where_this_users_text_goes(run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
     theirs = Path(read_yaml(run / "config.yaml")["data"]["cache_dir"])
