@@ -237,8 +237,8 @@ class Project(stateful.RuleBasedStateMachine):
                     assert (other.scored, other.result["steps"]) == (first.scored, first.result["steps"])
             assert str(self.folder) not in (self.folder / "paper" / "results.csv").read_text()
 
-    @stateful.rule(index=RUNS)
-    def export(self, index):
+    @stateful.rule(index=RUNS, tuned_on=st.none() | FILES)
+    def export(self, index, tuned_on=None):
         model = jaxattn.load(self.run(index).path)
         out = self.new_folder()
         jaxattn.export(self.run(index).path, out)
@@ -246,6 +246,15 @@ class Project(stateful.RuleBasedStateMachine):
         tokens = model.tokenizer.encode("bad cafe", start=True)
         assert exported.tokenizer.encode("bad cafe", start=True) == tokens
         np.testing.assert_allclose(exported(np.array([tokens])), model(np.array([tokens])), atol=1e-5)
+        assert not any(str(self.folder).encode() in path.read_bytes() for path in out.iterdir())
+        if tuned_on:
+            keys = {"train.steps": 2, "train.length": 16, "data.source": str(self.folder / tuned_on)}
+            keys |= {"train.batch": 4, "train.micro_batches": 1, "train.eval_tokens": 64, "data.held_out": 0.1}
+            tuned = self.new_folder()
+            with self.command():
+                jaxattn.train(out, tuned, keys)
+                scored = set().union(*self.watcher.scored)
+                assert scored and not scored & (self.watcher.trained | self.run(index).trained)
 
     @stateful.invariant()
     def nothing_is_harmed(self):

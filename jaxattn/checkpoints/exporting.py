@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import safetensors.numpy
 
+from jaxattn.checkpoints.history import keep_for_export
 from jaxattn.checkpoints.hugging_face.config_json import Tree
 from jaxattn.checkpoints.hugging_face.families import describe, special_token_ids, text_config
 from jaxattn.checkpoints.hugging_face.find_family import find_config
@@ -82,6 +83,8 @@ def export(
         # The weights are read only now, when it is known that a family and the folder can hold them.
         loaded = model if isinstance(model, LoadedModel) else source.load()
         _write_weights(loaded, description.names, dtype, partial)
+        if source.history and source.tokenizer().text_ids:  # a synthetic task has no text
+            config_json |= keep_for_export(source.history)
         write_json(partial / "config.json", config_json)
         # safetensors makes its file private, whatever the umask says.
         shutil.copymode(partial / "config.json", partial / "model.safetensors")

@@ -9,14 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast, overload
 
+from jaxattn.checkpoints.history import History, history_of_export
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
 from jaxattn.checkpoints.run_folder import RunFolder, run_of_checkpoint
-from jaxattn.config import presets
 from jaxattn.config.data import DataConfig
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.data.chat import Messages
-from jaxattn.data.corpus import Corpus, load_corpus
+from jaxattn.data.corpus import Corpus
 from jaxattn.data.decoding import UntilStop
 from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
@@ -40,14 +40,6 @@ _RECIPE = {
 }
 
 
-class DataUnusable(InputError):
-    """A run's own text is gone, or has changed."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}; if it has moved, give its new place as data.source=NEW, or pass --data")
-        self.problem = problem
-
-
 class Source(NamedTuple):
     """A stored model, wherever it came from. Its weights and its tokenizer are read only when they are asked for."""
 
@@ -59,10 +51,10 @@ class Source(NamedTuple):
     text_files: Callable[[], dict[str, AnyPath]]  # what a copy of the model needs to get this tokenizer back
     generation_config: Callable[[], dict[str, Any]]  # how a published model asks to be sampled
     max_length: int | None  # the longest context that it was made for
-    # If it is known how the model was trained:
+    history: History | None  # of a run, or of this user's export of one
+    # If it is a run:
     spec: RunSpec | None = None
     training_length: int | None = None
-    data_places: Sequence[DataConfig] = ()
     step: int | None = None  # of the checkpoint, once that has been read
     final_step: int | None = None  # at which its run ends, unless the user has named a step
 
@@ -80,21 +72,10 @@ class Source(NamedTuple):
             raise InputError(f"{self.name} has done only {self.step} of its {self.final_step} steps; {advice}")
 
     def own_corpus(self, changes: Mapping[str, Any]) -> tuple[DataConfig, Corpus]:
-        """Returns the data that it was trained and tested on, read with those keys changed."""
-        if self.spec is None or self.spec.digests.data is None:
+        """Returns the data that a run was trained and tested on, read with those keys changed."""
+        if self.spec is None or self.history is None:
             raise InputError(f"{self.name} has no text of its own; name some with --data")
-        digests = self.spec.digests.data
-        for place in reversed(self.data_places):
-            config = DataConfig.parse(presets.merge(place.model_dump(), dict(changes)), "data.")
-            try:
-                corpus = load_corpus(config, self.tokenizer())
-            except InputError as error:
-                cause = str(error)
-                continue
-            if corpus.test.digest == digests["test"] and corpus.has_the_history_of(digests):
-                return config, corpus
-            cause = "it has changed, or is read otherwise now, so what was trained on is no longer known"
-        raise DataUnusable(f"the data of {self.name} can't be used: {cause}")
+        return self.history.corpus(changes)
 
     def load(self, dtype: str | None = None) -> "LoadedModel":
         if dtype not in (None, "float32", "bfloat16"):
@@ -138,6 +119,7 @@ def find_source(name: str | os.PathLike[str], step: int | None = None, revision:
         text_files=published.text_files,
         generation_config=cache(published.generation_config),
         max_length=published.description.max_length,
+        history=history_of_export(published),
     )
 
 
@@ -162,18 +144,23 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         return model, loaded_step
 
     origin = run.origin()
+    spec = run.spec()
+    tokenizer = cache(run.tokenizer)
+    history = None
+    if spec.digests.data is not None:
+        history = History(str(run.path), run.data_places(), spec.digests.data, tokenizer)
     return Source(
         name=str(run.path),
         config=config,
-        tokenizer=cache(run.tokenizer),
+        tokenizer=tokenizer,
         load_model=load_model,
         weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
         text_files=origin.text_files if origin else dict,
         generation_config=cache(origin.generation_config) if origin else dict,
         max_length=run.max_length(step),
-        spec=run.spec(),
+        history=history,
+        spec=spec,
         training_length=config.train.length,
-        data_places=run.data_places(),
         final_step=run.record().plan["steps"] if step is None else None,
     )
 

@@ -106,6 +106,11 @@ class Tokenizer:
         tokenizer.text_ids = 0
         return tokenizer
 
+    @property
+    def is_published(self) -> bool:
+        """Says whether it is a Hugging Face model's, and so has that model's start and end tokens."""
+        return self._published_start is not None
+
     def encode(self, text: str, *, start: bool = False) -> list[int]:
         """Returns the text's tokens. With `start`, they begin a document as the model's training text did."""
         try:

@@ -112,7 +112,8 @@ def evaluate(
 
     Returns:
         `loss`, `perplexity`, `bits_per_byte`, `accuracy`, the `tokens` scored, `loss_by_position`, and more. For a
-            run on `data`, also the `trained_share` of that text, which is None if the run's own text is gone.
+            run or your export of one on `data`, also the `trained_share` of that text, which is None if the run's own
+            text is gone.
 
     Raises:
         InputError: The model, the text or an option is wrong.
@@ -154,7 +155,7 @@ def evaluate(
     held_out = HeldOut(masked, subset, tokenizer, packed_scorer, devices, far_context)
 
     extras: dict[str, Any] = {}
-    if source.spec and not text.is_test_text:
+    if source.history and not text.is_test_text:
         extras["trained_share"] = text.trained_share
     if needle:  # first, since it refuses sequences that are too short
         extras["needle"] = _needle_cells(held_out)

@@ -5,12 +5,13 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxattn.checkpoints.loading import DataUnusable, Source
+from jaxattn.checkpoints.history import DataUnusable, History
+from jaxattn.checkpoints.loading import Source
 from jaxattn.config import presets
 from jaxattn.config.data import OF_ANY_FILE, TASKS, DataConfig
-from jaxattn.data.corpus import Corpus
+from jaxattn.data.corpus import Corpus, load_corpus
 from jaxattn.data.held_out import without_overlap
-from jaxattn.data.sources import find_parts
+from jaxattn.data.sources import Part, find_parts
 from jaxattn.data.token_cache import Stream, tokenised
 from jaxattn.errors import InputError
 
@@ -36,7 +37,8 @@ def find_text(source: Source, data: str | os.PathLike[str] | None, changes: pres
     config = DataConfig.parse(source.config.data.model_dump(include=OF_ANY_FILE) | changes, "data.")
     parts = find_parts("--data", os.fspath(data), config)
     stream = tokenised("--data", parts, source.tokenizer(), config)
-    return ScoredText(stream, is_test_text=False, by_source={}, trained_share=_trained_share(stream, source, config))
+    trained_share = _trained_share(parts, source.history, config) if source.history else None
+    return ScoredText(stream, is_test_text=False, by_source={}, trained_share=trained_share)
 
 
 def _own_corpus(source: Source, changes: presets.Tree) -> tuple[DataConfig, Corpus]:
@@ -51,15 +53,14 @@ def _test_text(corpus: Corpus) -> ScoredText:
     return ScoredText(corpus.test, is_test_text=True, by_source=by_source)
 
 
-def _trained_share(stream: Stream, source: Source, config: DataConfig) -> float | None:
-    """Returns the share of the stream's tokens that the run, or a model that it went on from, had as training text."""
-    if source.spec is None:
-        return None
+def _trained_share(parts: list[Part], history: History, config: DataConfig) -> float | None:
+    """Returns the share of the text's tokens that the model, or one that it went on from, had as training text."""
     try:
-        _, corpus = source.own_corpus({"cache_dir": config.cache_dir})
+        _, corpus = history.corpus({"cache_dir": config.cache_dir})
     except DataUnusable as error:
         log.info("Any of this text may have been trained on, since %s", error.problem)
         return None
+    stream = tokenised("--data", parts, corpus.tokenizer, config)
     (marked,) = without_overlap([stream], corpus.trained_on, corpus.tokenizer, config)
     return marked.unscored_share
 
@@ -73,6 +74,10 @@ def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[
 
     if all(_reads_text_alike(sources[first], source) for source in sources.values()):
         trained_on = [stream for _, corpus in own.values() for stream in corpus.trained_on]
+        for label, source in sources.items():
+            if label not in own and source.history:  # an export
+                config, _ = source.history.corpus({"cache_dir": first_config.cache_dir})
+                trained_on += load_corpus(config, first_corpus.tokenizer).trained_on
         text = _decontaminated_test_text(first_corpus, trained_on, first_config)
         if text.stream.unscored_share == 1:
             raise InputError(f"the other models trained on all of the test text of {first}; name a text with --data")

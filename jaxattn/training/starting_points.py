@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from jaxattn.checkpoints.arrays import Damaged
+from jaxattn.checkpoints.history import DataUnusable
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
-from jaxattn.checkpoints.loading import DataUnusable, Source, find_finished, find_source
+from jaxattn.checkpoints.loading import Source, find_finished, find_source
 from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder, run_of_checkpoint
 from jaxattn.config import migrate, presets
 from jaxattn.config.data import OF_ANY_FILE, DataConfig
@@ -93,13 +94,14 @@ def _model_to_go_on_from(config: RunConfig) -> Source:
 def _with_history_of(source: Source, config: RunConfig) -> tuple[RunConfig, Corpus]:
     """Sees to it that nothing which `source` was trained on is scored, or else refuses. Every new run comes by here."""
     corpus = load_corpus(config.all_data, source.tokenizer())
-    digests = source.spec.digests.data if source.spec else None  # a published model doesn't say what it was trained on
-    if digests is None or corpus.has_the_history_of(digests):
+    history = source.history  # a published model doesn't say what it was trained on
+    if history is None or corpus.has_the_history_of(history.digests):
         return config, corpus
     try:
-        trained_on, _ = source.own_corpus({"cache_dir": config.data.cache_dir})
+        trained_on, _ = history.corpus({"cache_dir": config.data.cache_dir})
     except DataUnusable as error:
-        if config.data.ignore_earlier:
+        # An export's tokenizer is not quite its run's, so the check above can't know that run's text in a new place.
+        if config.data.ignore_earlier or history.is_named_by(config.all_data):
             return config, corpus
         raise InputError(
             f"{error.problem}. The new run could be scored on it, so put that text back, or give its new place as "
