@@ -13,6 +13,7 @@ from jaxattn.data.corpus import Corpus, load_corpus
 from jaxattn.data.held_out import without_overlap
 from jaxattn.data.sources import Part, find_parts
 from jaxattn.data.token_cache import Stream, tokenised
+from jaxattn.data.tokenizer import Tokenizer
 from jaxattn.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -74,10 +75,7 @@ def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[
 
     if all(_reads_text_alike(sources[first], source) for source in sources.values()):
         trained_on = [stream for _, corpus in own.values() for stream in corpus.trained_on]
-        for label, source in sources.items():
-            if label not in own and source.history:  # an export
-                config, _ = source.history.corpus({"cache_dir": first_config.cache_dir})
-                trained_on += load_corpus(config, first_corpus.tokenizer).trained_on
+        trained_on += _trained_on_by_exports(sources, first_corpus.tokenizer, first_config.cache_dir)
         text = _decontaminated_test_text(first_corpus, trained_on, first_config)
         if text.stream.unscored_share == 1:
             raise InputError(f"the other models trained on all of the test text of {first}; name a text with --data")
@@ -91,6 +89,16 @@ def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[
         if label not in own or not _have_one_test_text(own[first], own[label]):
             raise InputError(f"{first} and {label} have different test texts; name one for both with --data")
     return {label: _test_text(corpus) for label, (_, corpus) in own.items()}
+
+
+def _trained_on_by_exports(sources: Mapping[str, Source], tokenizer: Tokenizer, cache_dir: str | None) -> list[Stream]:
+    """Returns all that the exports among the models trained on, in that tokenizer's tokens."""
+    trained_on = []
+    for source in sources.values():
+        if source.history and source.spec is None:
+            config, _ = source.history.corpus({"cache_dir": cache_dir})
+            trained_on += load_corpus(config, tokenizer).trained_on
+    return trained_on
 
 
 def _reads_text_alike(one: Source, other: Source) -> bool:
