@@ -229,12 +229,13 @@ class Model(nnx.Module):
         large = {name for name, parameter in describe_parameters(self).items() if parameter.role & LARGE_WEIGHTS}
         on_device = {}
         for name, weight in weights:
-            if not jnp.issubdtype(jnp.result_type(weight), jnp.floating):
-                on_device[name] = jnp.asarray(weight)
+            as_stored = jax.device_put(weight)  # the device converts it while the host reads the next
+            if not jnp.issubdtype(as_stored.dtype, jnp.floating):
+                on_device[name] = as_stored
             elif dtype and name in large:
-                on_device[name] = jnp.asarray(weight, dtype)
+                on_device[name] = as_stored.astype(dtype)
             else:
-                on_device[name] = jnp.asarray(weight, jnp.float32)
+                on_device[name] = as_stored.astype(jnp.float32)
         return on_device
 
     def with_weights(self, weights: Weights) -> Self:

@@ -84,6 +84,15 @@ def test_a_name_goes_to_the_hub_unless_it_looks_like_a_path(hub, monkeypatch, tm
         jaxattn.load("owner/model")
 
 
+def test_a_model_in_the_cache_is_asked_for_only_by_its_config(hub, monkeypatch):
+    jaxattn.load("owner/model")
+    asked, answer = [], Hub.do_HEAD
+    monkeypatch.setattr(Hub, "do_HEAD", lambda request: asked.append(request.path) or answer(request))
+    jaxattn.load("owner/model")
+    present = [path for path in asked if (hub.folder / path.rpartition("/")[2]).exists()]
+    assert present == ["/owner/model/resolve/main/config.json"]
+
+
 def test_a_model_has_the_same_digest_on_the_hub_as_in_a_folder(hub):
     assert Pretrained("owner/model").weights_digest() == Pretrained(hub.folder).weights_digest()
 

@@ -57,6 +57,7 @@ class Pretrained:
 
     source: AnyPath | str  # a folder or its config file, or a name on the Hub
     revision: str | None = None
+    _downloaded: list[str] = dataclasses.field(default_factory=list, init=False, repr=False, compare=False)
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Pretrained | None":
@@ -198,13 +199,23 @@ class Pretrained:
 
     def _file(self, name: str) -> AnyPath:
         if isinstance(self.source, str):
-            return _download(self.source, name, self.revision)
+            return self._hub_file(self.source, name)
         if self.source.is_file() and name == "config.json":
             return self.source
         folder = self.source.parent if self.source.is_file() else self.source
         path = folder / name
         if not path.is_file():
             raise Absent(f"it has no {name}")
+        return path
+
+    def _hub_file(self, repository: str, name: str) -> Path:
+        """Asks the Hub for the first file. That brings the revision up to date, so the cache may serve the rest."""
+        if self._downloaded:
+            cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=self.revision)
+            if isinstance(cached, str):
+                return Path(cached)
+        path = _download(repository, name, self.revision)
+        self._downloaded.append(name)
         return path
 
     def _optional_file(self, name: str) -> AnyPath | None:
