@@ -26,7 +26,7 @@ from jaxattn.tuning.tuner import Tuner
 
 _ROOT = Path(__file__).parents[1]
 _KERNEL_TESTS = {
-    "gpu": "(mosaic_gpu or cudnn or _kernels.py) and not (mosaic_tpu or test_tpu_ or test_cudnn.py or _lower)",
+    "gpu": "(mosaic or cudnn or _kernels.py) and not (mosaic_tpu or test_tpu_ or test_cudnn.py or _lower)",
     "tpu": "mosaic_tpu",
     "cpu": "gpu_branch",
 }

@@ -17,7 +17,7 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from benchmarks.h100 import a100_devices, h100_devices
+from benchmarks.gpus import GPUS, absent_devices, kernels_for
 from jaxattn.ops import hardware, record
 from jaxattn.ops.record import Candidate
 from jaxattn.tuning import trials
@@ -25,21 +25,20 @@ from jaxattn.tuning.examples import Example
 from jaxattn.tuning.isolation import Chip, Row, in_turn
 from jaxattn.tuning.tuner import Entrant, Tuner
 
-_CARDS = {"h100": (9.0, h100_devices), "a100": (8.0, a100_devices)}
-
 
 @contextlib.contextmanager
 def as_on(card: str) -> Iterator[None]:
     """Makes the ops choose, and the trials compile, as they would on that card."""
-    capability, devices = _CARDS[card]
+    major, minor = GPUS[card].capability
 
     def compiled(function: Callable[[Example], Any], example: Example) -> jax.stages.Compiled:
-        sharding = NamedSharding(Mesh(devices(), ("device",)), PartitionSpec())
+        sharding = NamedSharding(Mesh(absent_devices(card), ("device",)), PartitionSpec())
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), example)
         return jax.jit(function).lower(shapes).compile()
 
     with (
-        mock.patch.object(hardware, "compute_capability", lambda: capability),
+        mock.patch.object(hardware, "compute_capability", lambda: major + minor / 10),
+        kernels_for(card),
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(fused, "dot_product_attention", _in_place_of_cudnn),
         mock.patch.object(trials, "compiled", compiled),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.h100 import h100_devices, launches
+from benchmarks.gpus import absent_devices, launches
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
 from jaxattn.model.devices import Devices
@@ -22,7 +22,7 @@ def main(
     rows = []
     for name in architectures.split(","):
         config = read_run_config(name, parse_overrides([*_PORTABLE_125M, *(overrides or [])]))
-        step = TrainStep(config, Devices(h100_devices())).compiled("train")
+        step = TrainStep(config, Devices(absent_devices("h100"))).compiled("train")
         memory = step.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
         rows.append([name, *(f"{count:,}" for count in launches(step)), binary_bytes(memory)])
         terminal.tell(f"built {name}", "dim")

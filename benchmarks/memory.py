@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.h100 import h100_devices
+from benchmarks.gpus import absent_devices
 from jaxattn.config.run import RunConfig, read_run_config
 from jaxattn.model.devices import Devices
 from jaxattn.runtime.units import binary_bytes
@@ -21,7 +21,9 @@ def config_of(architecture: str, shape: str, depth: int = 24) -> RunConfig:
 
 
 def estimated_and_counted(config: RunConfig) -> tuple[int, int]:
-    step = TrainStep(config, Devices(h100_devices())).lower("train").compile({"xla_backend_optimization_level": 0})
+    step = (
+        TrainStep(config, Devices(absent_devices("h100"))).lower("train").compile({"xla_backend_optimization_level": 0})
+    )
     counted = step.memory_analysis()
     assert counted
     estimate = MemoryEstimator(config).estimate(config.train, 1)

@@ -27,6 +27,8 @@ def _ours(backend: str, case: Case) -> Function:
 def implementations(case: Case, chip: Chip) -> list[Peer]:
     """The others are held against the first, the `xla` backend, which the tests hold against the definition."""
     backends = ["xla"] + ["mosaic_gpu"] * (chip.compute_capability == 9) + ["mosaic_tpu"] * (chip.platform == "tpu")
+    if (chip.compute_capability or 0) >= 8 and case.kind != "dsa":
+        backends.append("mosaic_mma")
     if chip.compute_capability and case.kind == "attention":
         backends.append("cudnn")
     ours = [Peer(f"jaxattn {backend}", functools.partial(_ours, backend)) for backend in backends]

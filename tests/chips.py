@@ -1,4 +1,4 @@
-"""Compiles for an H100 or a TPU on a machine that has neither. Needs the `h100` or `tpu` dependency group."""
+"""Compiles for a GPU or a TPU on a machine that has neither. Needs the `h100` or `tpu` dependency group."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from jax._src.lib import cuda_path
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from benchmarks.h100 import h100_devices
+from benchmarks.gpus import absent_devices, kernels_for
 
 # XLA starts the assembler for each of its own kernels, which is half of a build's time. No test reads their code.
 _PTXAS_FOR_OUR_KERNELS = """#!/bin/sh
@@ -19,11 +19,16 @@ if [ "$2" = -o ] && ! grep -q mosaic_gpu "$1"; then echo "not assembled" > "$3";
 
 
 def compile_for_h100(function, *arguments):
-    return compile_for(h100_devices()[0], function, *arguments, **_quick_build())
+    return compile_for_gpu("h100", function, *arguments)
+
+
+def compile_for_gpu(gpu, function, *arguments):
+    with kernels_for(gpu):
+        return compile_for(absent_devices(gpu)[0], function, *arguments, **_quick_build())
 
 
 def compile_step_for_h100(train_step):
-    """Returns the build of a `TrainStep` on `h100_devices`, which is good for counting its memory and our kernels.
+    """Returns the build of a `TrainStep` on absent H100s, which is good for counting its memory and our kernels.
 
     Matmuls are left to cuBLAS, which has nothing to compile. That moves a step's bytes by less than 1%.
     """

@@ -248,15 +248,16 @@ def test_first_contact_reaches_every_kernel_that_a_hopper_card_can_run(monkeypat
 
 
 @pytest.mark.h100
-def test_a_first_run_of_the_catalogue_builds_one_kernel_a_call_and_times_only_attention():
+def test_a_first_run_of_the_catalogue_builds_one_kernel_of_each_backend_and_times_only_rivals():
     def backends_of(entrants):
         return collections.Counter(candidate.backend for _, candidate in entrants)
 
     checks, timings = first_run.plan_of(first_run.calls_of("catalogue", ["size=25m"], "a100"))
-    assert backends_of(checks) == {"cudnn": 3} and not timings
-    checks, timings = first_run.plan_of(first_run.calls_of("catalogue", ["size=25m"], "h100"))
-    assert backends_of(checks) == {"mosaic_gpu": 11, "cudnn": 3}
+    assert backends_of(checks) == {"mosaic_mma": 7, "cudnn": 3}
     assert [call["op"] for call, _ in timings] == ["attention"] * 6
+    checks, timings = first_run.plan_of(first_run.calls_of("catalogue", ["size=25m"], "h100"))
+    assert backends_of(checks) == {"mosaic_gpu": 11, "mosaic_mma": 7, "cudnn": 3}
+    assert len(timings) == 17
 
     selection = next(entrant for entrant in checks if entrant.call["op"] == "select_tokens")
     (row,) = in_turn([functools.partial(first_run.build, "h100", trials.check, selection)], 1, 280, 60)

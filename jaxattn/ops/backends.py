@@ -26,7 +26,7 @@ from jaxattn.ops.hardware import missing_hardware
 from jaxattn.ops.record import Candidate, Description, Options
 from jaxattn.ops.sharding import on_each_shard
 
-Backend = Literal["auto", "reference", "xla", "cudnn", "mosaic_gpu", "mosaic_tpu"]
+Backend = Literal["auto", "reference", "xla", "cudnn", "mosaic_gpu", "mosaic_mma", "mosaic_tpu"]
 
 
 class Choice(NamedTuple):
@@ -98,7 +98,8 @@ class _Backends:
         return [f"can't do {what}" for what in self._ask(name, "unsupported")]
 
     def _unproven(self, name: str) -> list[str]:
-        is_our_kernel = name == "mosaic_gpu" or (name == "mosaic_tpu" and self._op != "attention")  # that is JAX's own
+        is_splash = name == "mosaic_tpu" and self._op == "attention"  # which is JAX's own
+        is_our_kernel = name.startswith("mosaic") and not is_splash
         return ["it on this chip"] if is_our_kernel else self._ask(name, "unproven")
 
     def checked(self, name: str, options: Options | None) -> Options:

@@ -24,7 +24,7 @@ def platform_of(x: Array) -> str:
 def missing_hardware(backend: str) -> str | None:
     """What the backend needs and this machine lacks."""
     capability = compute_capability() or 0
-    if backend == "cudnn" and capability < 8:
+    if backend in ("cudnn", "mosaic_mma") and capability < 8:
         return "an NVIDIA GPU, Ampere or later"
     if backend == "mosaic_gpu" and int(capability) != 9:
         return "a Hopper GPU (H100 or H200)"

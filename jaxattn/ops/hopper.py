@@ -1,52 +1,13 @@
-"""What the Mosaic GPU kernels share: buffers and register layouts that suit `wgmma`, and the limits of the hardware."""
+"""Matrix products with `wgmma`, which only Hopper has. It reads its operands from shared memory by itself."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float
 
-# A reference to global or shared memory, or to a barrier. Pallas has no public type that covers their views.
-Ref = Any
-
-# How a warpgroup's registers hold a matrix, one value for each of its rows, and one for each of its columns.
-MATRIX = plgpu.Layout.WGMMA
-ROWS = MATRIX.reduce(1)
-COLUMNS = MATRIX.reduce(0)
-
-# Copies to and from a `swizzled` buffer move whole groups of rows, so the array's length must be a multiple of this.
-ROW_GROUP = 8
-# CUDA's limit on a grid's y and z. Pallas puts the last axis on x, the one before on y, and all others together on z.
-GRID_LIMIT = 65535
-# Offsets into global memory have 32 bits.
-SIZE_LIMIT = 2**31
-
-
-def compiler_params(**overrides: Any) -> plgpu.CompilerParams:
-    """Lane semantics take layouts as written; the default's search for them can run for minutes."""
-    return plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane).replace(**overrides)
-
-
-def swizzled(shape: Sequence[int], dtype: DTypeLike, inner: int = 64) -> pl.MemoryRef:
-    """Shared memory whose last two axes `wgmma` can read, as they are or transposed, in products over `inner` terms."""
-    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape, dtype, inner))
-
-
-def swizzling(shape: Sequence[int], dtype: DTypeLike, inner: int = 64) -> tuple[Any, ...]:
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(128, shape[-1] * itemsize, inner * itemsize)
-    tiling = plgpu.TilingTransform((ROW_GROUP, swizzle // itemsize))  # type: ignore[abstract]
-    return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-
-
-def transposed(buffer: Ref) -> Ref:
-    return buffer.transpose((1, 0))
+from jaxattn.ops.warpgroup import Ref, filled
 
 
 def matmul(
@@ -63,26 +24,15 @@ def matmul(
     return pl.run_scoped(product, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
-def filled(shape: Sequence[int], value: float, layout: Any = MATRIX) -> Float[Array, "..."]:
-    """A float32 constant with a layout, as the start of a loop's carry needs."""
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+def sum_of_products(
+    *operands: Sequence[Ref | Float[Array, "rows inner"]], plus: Float[Array, "rows columns"] | None = None
+) -> Float[Array, "rows columns"]:
+    """Returns `matmul` summed over several pairs, with one wait for them all."""
 
+    def accumulate(accumulator: Ref) -> None:
+        for a, b in operands:
+            plgpu.wgmma(accumulator, a, b)
 
-def iota(shape: Sequence[int], axis: int) -> Shaped[Array, "rows columns"]:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
-
-
-def per_row(x: Shaped[Array, " rows"], shape: Sequence[int]) -> Shaped[Array, "rows columns"]:
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), MATRIX)
-
-
-def per_column(x: Shaped[Array, " columns"], shape: Sequence[int]) -> Shaped[Array, "rows columns"]:
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), MATRIX)
-
-
-def varying_like[Tree](tree: Tree, others: Any) -> Tree:
-    """Under `shard_map`, marks `tree` as varying over every mesh axis that any of `others` does. Kernels forget to."""
-    axes = {axis for x in jax.tree.leaves(others) for axis in jax.typeof(x).manual_axis_type.varying}
-    return jax.tree.map(
-        lambda x: lax.pcast(x, tuple(sorted(axes - jax.typeof(x).manual_axis_type.varying)), to="varying"), tree
-    )
+    if plus is None:
+        plus = filled((operands[0][0].shape[0], operands[0][1].shape[1]), 0)
+    return pl.run_state(accumulate)(plgpu.ACC.init(plus))

@@ -14,13 +14,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic_gpu.primitives import mma_p
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
+from jax.interpreters import mlir
 
 from jaxattn.ops import record
-from jaxattn.ops.hardware import compute_capability
+from jaxattn.ops.hardware import compute_capability, missing_hardware
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
+
+
+def plain_mma(accumulator, a, b):
+    return accumulator + jnp.dot(a, b, preferred_element_type=accumulator.dtype)
+
+
+# The GPU interpreter has no rule for `mma`, and hands it to the CPU's compiler.
+mlir.register_lowering(mma_p, mlir.lower_fun(plain_mma, multiple_results=False), platform="cpu")
 
 
 @contextlib.contextmanager
@@ -32,7 +42,7 @@ def running(backend):
         with pltpu.force_tpu_interpret_mode():
             yield
         return
-    if backend != "mosaic_gpu" or compute_capability() == 9:
+    if backend not in ("mosaic_gpu", "mosaic_mma") or not missing_hardware(backend):
         yield
         return
     if jax.__version_info__ < (0, 12, 1):
@@ -62,10 +72,14 @@ def numpy_callbacks():
 
 
 @contextlib.contextmanager
-def as_on_a_gpu():
-    """The `xla` backend takes the branch that it takes on a GPU. The pin keeps these traces apart in JAX's caches."""
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"), record.pinned({"as on a GPU": [{}]}):
+def as_on(platform):
+    """The `xla` backend takes the branch that it takes there. The pin keeps these traces apart in JAX's caches."""
+    with mock.patch.object(jax, "default_backend", lambda: platform), record.pinned({f"as on a {platform}": [{}]}):
         yield
+
+
+as_on_a_gpu = functools.partial(as_on, "gpu")
+as_on_a_tpu = functools.partial(as_on, "tpu")
 
 
 def slow_unless(is_fast, *values):
@@ -75,7 +89,7 @@ def slow_unless(is_fast, *values):
 
 def case(*values, fast=False, slow=False):
     """A test's parameters. Those of kernels, and XLA's repeats in bfloat16, are slow tests unless chosen as `fast`."""
-    is_extra = {"mosaic_gpu", "mosaic_tpu"} & {*values} or {"xla", "bfloat16"} <= {*values}
+    is_extra = {"mosaic_gpu", "mosaic_mma", "mosaic_tpu"} & {*values} or {"xla", "bfloat16"} <= {*values}
     return pytest.param(*values, marks=[pytest.mark.slow] if slow or (is_extra and not fast) else [])
 
 

@@ -28,6 +28,7 @@ REFUSES = {
     "xla": set(),
     "cudnn": {"sink_logits", "softcap", "return_lse"},
     "mosaic_gpu": {"global_every"},
+    "mosaic_mma": {"global_every"},
     "mosaic_tpu": {"q_offset", "return_lse", "sink_tokens with segment_ids", "global_every with segment_ids"},
 }
 DTYPE = {name: "float32" if name in ("reference", "xla") else "bfloat16" for name in REFUSES}
@@ -65,6 +66,7 @@ CASES = {
 FAST = {
     ("xla", "float32"): ["offset by row", "everything at once"],
     ("mosaic_gpu", "bfloat16"): ["everything at once"],
+    ("mosaic_mma", "bfloat16"): ["everything at once"],
     ("mosaic_tpu", "bfloat16"): ["packed, capped, with sink logits"],
 }
 # The cases that take no path through a backend that its other cases don't take. `xla` has one for every size of head.
@@ -72,6 +74,7 @@ REPEATS = {
     "xla": ["latent attention's sizes", "heads of 256", "packed, capped, with sink logits", "packed window"],
     "cudnn": [],
     "mosaic_gpu": ["window", "packed, capped, with sink logits"],
+    "mosaic_mma": ["window", "packed, capped, with sink logits"],
     "mosaic_tpu": ["window", "packed window"],
 }
 # In bfloat16 `xla` only casts what it does in float32: in whole passes, with the log-sum-exp, and in decoding.
@@ -169,7 +172,7 @@ def test_one_query_over_several_tiles(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend, tile", [("mosaic_gpu", 64), ("mosaic_tpu", 256)])
+@pytest.mark.parametrize("backend, tile", [("mosaic_gpu", 64), ("mosaic_mma", 128), ("mosaic_tpu", 256)])
 def test_a_kernel_with_another_tile(backend, tile):
     inputs, keywords = arguments("bfloat16", 250, window=100, segment_ids=segments([200, 50]))
     assert_matches_reference(ops.attention, backend, inputs, {"tile": tile}, **keywords)
@@ -258,7 +261,7 @@ def test_vmap(backend, interpreted_under_vmap):
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator's memory")
-@pytest.mark.parametrize("backend", ["xla", "cudnn", "mosaic_gpu"])
+@pytest.mark.parametrize("backend", ["xla", "cudnn", "mosaic_gpu", "mosaic_mma"])
 def test_offsets_beyond_32_bits(backend):
     x = jnp.tile(normal(0, 1, 65536, 32, 128, dtype="bfloat16"), (9, 1, 1, 1))
     try:

@@ -1,7 +1,6 @@
 """What is particular to the Hopper kernels of `attention`. `test_attention.py` holds them against the reference."""
 
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,9 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxattn import ops
-from jaxattn.ops.attention.call import Pattern
-from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask, plan
+from jaxattn.ops.attention.call import AttentionCall, Pattern
+from jaxattn.ops.attention.gpu.host import HEAD_SIZES
+from jaxattn.ops.attention.gpu.schedule import Mask, plan
 from jaxattn.ops.documents import past_of_queries
 from tests.chips import compile_for_h100, spills
 from tests.ops.harness import assert_close, normal, running, scaled, segments, values_and_gradients, widened
@@ -71,14 +71,15 @@ def test_the_schedule_visits_exactly_the_tiles_that_it_needs(pattern, segment_id
 
 
 @pytest.mark.slow
-def test_tiles_outside_the_window_are_never_read():
+@pytest.mark.parametrize("backend", ["mosaic_gpu", "mosaic_mma"])
+def test_tiles_outside_the_window_are_never_read(backend):
     """Also the one case with float16, a negative scale, and more key tiles than stages."""
     lengths = {"q": 8, "k": 520, "v": 520}
     inputs = {name: normal(seed, 1, lengths[name], 1, 128, dtype="float16") for seed, name in enumerate(lengths)}
     keywords = dict(q_offset=512, window=385, scale=-0.1, return_lse=True)
     poisoned = inputs | scaled({name: inputs[name] for name in "kv"}, np.s_[:128], np.nan)
-    with running("mosaic_gpu"):
-        actual = values_and_gradients(ops.attention, poisoned, backend="mosaic_gpu", **keywords)
+    with running(backend):
+        actual = values_and_gradients(ops.attention, poisoned, backend=backend, **keywords)
     expected = values_and_gradients(ops.attention, widened(inputs), backend="reference", **keywords)
     assert_close(actual, expected, 2e-3)
 
@@ -129,7 +130,7 @@ def test_padded_heads_and_narrow_tiles_compile_for_an_h100_without_spills(monkey
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("dim, value", TILES)
+@pytest.mark.parametrize("dim, value", HEAD_SIZES)
 @pytest.mark.parametrize(
     "dtype, key_heads, keywords",
     [
@@ -139,8 +140,8 @@ def test_padded_heads_and_narrow_tiles_compile_for_an_h100_without_spills(monkey
 )
 def test_compiles_for_an_h100_without_spills_or_copies(dim, value, dtype, key_heads, keywords, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    # The op zeroes the padding before any backend. That copies bare arguments, and this is about the kernels' copies.
-    monkeypatch.setattr(sys.modules["jaxattn.ops.attention.api"], "zero_unless", lambda real, x: x)
+    # This backend zeroes the padding first. That copies bare arguments, and this is about the kernels' copies.
+    monkeypatch.setattr(AttentionCall, "without_padding", lambda call: call)
     q, k, v = shapes(dim=dim, value=value, dtype=dtype, key_heads=key_heads)
     segment_ids = jax.ShapeDtypeStruct(q.shape[:2], "int32")
     compiled = compile_for_h100(lambda *arrays: forward_and_backward(*arrays, **keywords), q, k, v, segment_ids)

@@ -40,6 +40,7 @@ def inputs_of(names, dtype="float32"):
         for row in (
             *((name, "xla", None) for name in CALLS if name not in ("attention", "sparse_attention")),
             *((name, backend, None) for name in CALLS for backend in ("reference", "mosaic_gpu")),
+            *((name, "mosaic_mma", None) for name in list(CALLS)[:3]),
             *((name, "mosaic_tpu", None) for name in list(CALLS)[:4]),
             ("sparse_attention", "mosaic_gpu", {"masked": True}),
         )
@@ -55,6 +56,15 @@ def test_what_padding_holds_changes_no_bit(name, backend, options):
     with running(backend):
         found, expected = (run(op, x, **keywords, backend=backend, backend_options=options) for x in (dirty, clean))
     assert_finite(found)
+    chex.assert_trees_all_equal(found, expected)
+
+
+def test_what_padding_holds_changes_no_bit_of_a_decoding_step():
+    ids = segments([-300, 290, -10])
+    clean = {name: normal(seed, 1, 600 if seed else 1, 1, 8) for seed, name in enumerate("qkv")}
+    dirty = clean | {name: np.where(ids[..., None, None] < 0, np.nan, clean[name]) for name in "kv"}
+    found, expected = (values(ops.attention, x, segment_ids=ids, q_offset=589) for x in (dirty, clean))
+    assert found.all()
     chex.assert_trees_all_equal(found, expected)
 
 

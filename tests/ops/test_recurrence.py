@@ -13,6 +13,7 @@ from jaxattn import ops
 from tests.ops.harness import (
     TOLERANCE,
     as_on_a_gpu,
+    as_on_a_tpu,
     assert_close,
     assert_finite,
     assert_matches_reference,
@@ -31,6 +32,7 @@ BACKENDS = [
     ("xla", "float32"),
     ("xla", "bfloat16"),
     ("mosaic_gpu", "bfloat16"),
+    ("mosaic_mma", "bfloat16"),
     ("mosaic_tpu", "float32"),
 ]
 BOTH = [(op, *row) for op in ("linear_attention", "delta_rule") for row in BACKENDS]
@@ -75,6 +77,11 @@ PATHS = {
         "linear_attention": ["63 tokens", NORMALISER],
         "delta_rule": ["one token", "192 tokens, wider values", "decay per channel, heads of 128"],
     },
+    ("mosaic_mma", "bfloat16"): {
+        "both": ["no decay", "grouped heads", PACKED, CHANNELS, "decay per channel, heads of 128"],
+        "linear_attention": ["63 tokens", NORMALISER, MAMBA],
+        "delta_rule": ["one token", "65 tokens, heads of 128", "192 tokens, wider values"],
+    },
     ("mosaic_tpu", "float32"): {
         "both": ["no decay", PACKED, CHANNELS],
         "linear_attention": ["one token", "grouped heads", "192 tokens, wider values", MAMBA, NORMALISER],
@@ -88,6 +95,7 @@ FAST = [
     ("delta_rule", "xla", "float32", PACKED),
     ("delta_rule", "mosaic_gpu", "bfloat16", PACKED),
     ("linear_attention", "mosaic_gpu", "bfloat16", CHANNELS),
+    ("delta_rule", "mosaic_mma", "bfloat16", PACKED),
     ("linear_attention", "mosaic_tpu", "float32", CHANNELS),
 ]
 
@@ -141,6 +149,19 @@ def one_key(length, dtype, v, batch=1, **per_token):
     return {"q": e1, "k": e1, "v": v} | per_token
 
 
+def keys_nearly_alike(dtype, per_channel, beta=1):
+    inputs = one_key(256, dtype, normal(0, 1, 256, 1, 64), beta=beta, log_decay=-0.02)
+    if per_channel:
+        inputs["log_decay"] = inputs["log_decay"][..., None].repeat(64, axis=-1)
+    inputs["q"] = inputs["k"] = unit(inputs["k"] + 0.01 * normal(1, 1, 256, 1, 64)).astype(dtype)
+    return inputs
+
+
+def in_float64(inputs):
+    with jax.enable_x64():
+        return recur("delta_rule", "reference", {name: x.astype("float64") for name, x in inputs.items()})
+
+
 @pytest.mark.parametrize("op, backend, dtype, name", each_path())
 def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, name):
     inputs, keywords = arguments(op, dtype, **CASES[name])
@@ -153,12 +174,21 @@ def test_matches_the_reference_or_names_what_it_cannot_do(op, backend, dtype, na
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("branch", [contextlib.nullcontext, as_on_a_gpu], ids=["in spans", "as on a GPU"])
+@pytest.mark.parametrize(
+    "branch, dtype",
+    [
+        (contextlib.nullcontext, "float32"),
+        (as_on_a_gpu, "float32"),
+        (as_on_a_gpu, "bfloat16"),
+        (as_on_a_tpu, "bfloat16"),
+    ],
+    ids=["in spans", "as on a GPU", "as on a GPU in bfloat16", "as on a TPU"],
+)
 @pytest.mark.parametrize("op, decay", [("delta_rule", "head"), ("delta_rule", "channel"), ("linear_attention", "head")])
-def test_many_chunks_on_xla(op, decay, branch):
+def test_many_chunks_on_xla(op, decay, branch, dtype):
     """So many that a CPU takes them in spans, and a GPU's tree has odd levels."""
     ids = segments([-2, 290, 1, 280, -7])
-    inputs, keywords = arguments(op, "float32", 580, key=8, value=12, decay=decay, segment_ids=ids)
+    inputs, keywords = arguments(op, dtype, 580, key=8, value=12, decay=decay, segment_ids=ids)
     assert_matches_reference(getattr(ops, op), "xla", inputs, {"chunk": 32}, branch, **keywords)
 
 
@@ -171,6 +201,16 @@ def test_the_gpu_branch_of_xla_keeps_documents_and_the_future_apart_to_the_bit()
         out, _ = recur("delta_rule", "xla", one_key(400, "float32", 1, beta=0.9), scale=1)
     chex.assert_trees_all_equal(before, after)
     np.testing.assert_allclose(out[0, :, 0, 0], 1 - 0.1 ** (np.arange(400) + 1), rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beta", [1, 1.5])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_gpu_branch_of_xla_rounds_to_bfloat16_without_harm_to_keys_nearly_alike(per_channel, beta):
+    inputs = keys_nearly_alike("bfloat16", per_channel, beta)
+    with as_on_a_gpu():
+        found = recur("delta_rule", "xla", inputs)
+    assert_close(found, in_float64(inputs), TOLERANCE["bfloat16"])
 
 
 @all_decays
@@ -266,13 +306,8 @@ def test_betas_up_to_two(backend, dtype, decay):
 @backends
 @pytest.mark.parametrize("per_channel", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_keys_nearly_alike(backend, dtype, per_channel):
-    inputs = one_key(256, dtype, normal(0, 1, 256, 1, 64), beta=1, log_decay=-0.02)
-    if per_channel:
-        inputs["log_decay"] = inputs["log_decay"][..., None].repeat(64, axis=-1)
-    inputs["q"] = inputs["k"] = unit(inputs["k"] + 0.01 * normal(1, 1, 256, 1, 64)).astype(dtype)
-    with jax.enable_x64():
-        expected = recur("delta_rule", "reference", {name: x.astype("float64") for name, x in inputs.items()})
-    assert_close(recur("delta_rule", backend, inputs), expected, TOLERANCE[dtype])
+    inputs = keys_nearly_alike(dtype, per_channel)
+    assert_close(recur("delta_rule", backend, inputs), in_float64(inputs), TOLERANCE[dtype])
 
 
 @backends

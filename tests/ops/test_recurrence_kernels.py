@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 from jaxattn import ops
-from jaxattn.ops.recurrence.mosaic_gpu import pieces
+from jaxattn.ops.recurrence.gpu import pieces
 from tests.chips import compile_for_h100, spills
 from tests.ops.harness import assert_matches_reference, segments
 from tests.ops.test_recurrence import arguments

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from benchmarks.h100 import launches
+from benchmarks import traffic
+from benchmarks.gpus import bytes_moved, launches
 from jaxattn import ops
 from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.attention.xla import bands
 from jaxattn.ops.documents import past_of_queries
-from tests.chips import compile_for_h100
+from tests.chips import compile_for_gpu, compile_for_h100
 from tests.ops.harness import assert_close, normal, segments, slow_unless, values
 
 
@@ -38,6 +39,18 @@ def test_memory_is_linear_in_length_backward_pass_included(op):
         return jax.jit(jax.grad(LOSSES[op])).lower(x, ids).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(20480) <= 11 * temporary_bytes(2048)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [2048, 1])
+def test_packed_attention_copies_no_more_than_plain_attention(queries):
+    def temporary_bytes(ids):
+        q, k = (jax.ShapeDtypeStruct((2, length, 4, 64), "float32") for length in (queries, 2048))
+        attend = jax.jit(lambda q, k, v, ids: ops.attention(q, k, v, window=256, q_offset=0, segment_ids=ids))
+        return attend.lower(q, k, k, ids).compile().memory_analysis().temp_size_in_bytes
+
+    bytes_of_keys = 2 * 2048 * 4 * 64 * 4
+    assert temporary_bytes(jax.ShapeDtypeStruct((2, 2048), "int32")) < temporary_bytes(None) + bytes_of_keys / 4
 
 
 def test_selection_for_a_batch_of_single_tokens_copies_no_keys():
@@ -100,6 +113,13 @@ def test_on_an_h100_attention_never_waits_for_the_host_and_its_memory_is_linear(
 def test_on_an_h100_the_delta_rule_launches_less_than_four_kernels_a_chunk():
     counted = launches(built_for_an_h100(ops.delta_rule))
     assert counted.kernels < 4 * 64 and not counted.waits
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("name, gigabytes", [("Gated DeltaNet", 12), ("KDA", 22)])
+def test_on_an_a100_the_delta_rule_moves_few_bytes(name, gigabytes):
+    compiled = compile_for_gpu("a100", *traffic.both_passes(name, "xla"))
+    assert 1e9 < bytes_moved(compiled) <= gigabytes * 1e9
 
 
 @pytest.mark.h100

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from benchmarks.h100 import h100_devices
+from benchmarks.gpus import absent_devices
 from benchmarks.memory import config_of
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
@@ -101,7 +101,7 @@ def test_a_chip_is_found_by_name_number_or_device():
 
 
 def estimated_and_counted(config):
-    built = compile_step_for_h100(TrainStep(config, Devices(h100_devices()))).memory_analysis()
+    built = compile_step_for_h100(TrainStep(config, Devices(absent_devices("h100")))).memory_analysis()
     estimate = memory.MemoryEstimator(config).estimate(config.train, 1)
     return sum(estimate), built.argument_size_in_bytes + built.temp_size_in_bytes
 

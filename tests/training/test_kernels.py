@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from benchmarks.h100 import h100_devices
+from benchmarks.gpus import absent_devices
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.config.run import read_run_config
 from jaxattn.model.devices import Devices
@@ -23,22 +23,23 @@ SAVING_MEMORY = "train.remat=true", "train.shard_weights=true"
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("architecture", "overrides"),
+    ("kernels", "architecture", "overrides"),
     [
-        ("deltanet-window", ["model.depth=2"]),  # a layer of each kernel
-        ("dsa", ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"]),
+        ("mosaic_gpu", "deltanet-window", ["model.depth=2"]),  # a layer of each kernel
+        ("mosaic_mma", "deltanet-window", ["model.depth=2"]),
+        ("mosaic_gpu", "dsa", ["model.depth=1", "model.top_k=8", "train.length=32", "train.dense_fraction=0.34"]),
     ],
 )
-def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture, overrides):
+def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, kernels, architecture, overrides):
     monkeypatch.setattr(preflight, "check_hardware", lambda config: None)
-    for backend in ("mosaic_gpu", "xla"):
+    for backend in (kernels, "xla"):
         settings = *SMALLEST, *overrides, f"model.backend={backend}"
         with running(backend):
             trainer = tiny.trainer(tmp_path / backend, *settings, architecture=architecture, devices=1)
             trainer.run()
         assert {choice["backend"] for choice in trainer.backends} == {backend}
 
-    found, expected = (read_metrics(tmp_path / backend) for backend in ("mosaic_gpu", "xla"))
+    found, expected = (read_metrics(tmp_path / backend) for backend in (kernels, "xla"))
     assert expected[-1]["loss"] < expected[0]["loss"] - 0.5
     for name, tolerance in (("loss", 5e-3), ("gradient_norm", 2e-2)):
         assert [line[name] for line in found] == pytest.approx([line[name] for line in expected], rel=tolerance)
@@ -53,13 +54,20 @@ def test_the_kernels_train_as_xla_does(tiny, tmp_path, monkeypatch, architecture
         ("dsa", ["model.depth=1", "model.top_k=16", *SAVING_MEMORY], 8, 12, 10),
         ("deepseek-v3.2", ["model.depth=1"], 1, 7, 10),
         ("deltanet-hybrid", ["model.depth=2", "pattern=[delta, global]", *SAVING_MEMORY], 8, 15, 10),
+        (
+            "deltanet-hybrid",
+            ["model.depth=1", "pattern=[delta]", "mixers.delta.backend=mosaic_mma", *SAVING_MEMORY],
+            8,
+            9,
+            10,
+        ),
     ],
 )
 def test_a_whole_step_compiles_for_an_h100(architecture, overrides, cards, kernels, gibibytes):
     """One layer of each of the pattern's mixers, at the width, length and batch of the 125M size."""
     settings = ["size=125m", "model.vocab_size=256", "model.dtype=bfloat16", "model.backend=mosaic_gpu", *overrides]
     config = read_run_config(architecture, parse_overrides(settings))
-    step = compile_step_for_h100(TrainStep(config, Devices(h100_devices(cards))))
+    step = compile_step_for_h100(TrainStep(config, Devices(absent_devices("h100", cards))))
     assert step.as_text().count('custom_call_target="mosaic_gpu') >= kernels  # forward and backward, in every layer
     assert step.memory_analysis().temp_size_in_bytes < gibibytes << 30
 

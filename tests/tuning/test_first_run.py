@@ -14,6 +14,9 @@ from jaxattn.cli.arguments import parse_overrides
 from jaxattn.model.decoder import Model
 from jaxattn.ops import hardware, record
 from jaxattn.ops.attention import cudnn
+from jaxattn.ops.attention import mosaic_mma as attention_mma
+from jaxattn.ops.attention.gpu import host
+from jaxattn.ops.recurrence import mosaic_mma as recurrence_mma
 from jaxattn.retrofit import retrofit
 from jaxattn.retrofit.api import Retrofit
 from jaxattn.runtime.chips import CHIPS
@@ -28,7 +31,7 @@ KERNEL = "mosaic_gpu tile=128"
 
 @pytest.fixture
 def hopper(monkeypatch, pretended):
-    """An H100's candidates on this CPU. A run stops before its first step, and raises the backends that it took."""
+    """Hopper's own kernels on this CPU. A run stops before its first step, and raises the backends that it took."""
 
     def stop(trainer, *callbacks, **_):
         raise Crash([choice["backend"] for choice in trainer.backends])
@@ -36,6 +39,8 @@ def hopper(monkeypatch, pretended):
     monkeypatch.setattr(hardware, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(first_run, "_is_on_an_accelerator", lambda: True)
     monkeypatch.setattr(cudnn, "unsupported", lambda call: ["anything on a CPU"])
+    for backend in (attention_mma, recurrence_mma):
+        monkeypatch.setattr(backend, "unsupported", lambda call: ["anything in this test"])
     monkeypatch.setattr(Trainer, "run", stop)
     return pretended
 
@@ -59,6 +64,17 @@ def test_a_run_checks_its_kernel_once_and_then_takes_it(tiny, tmp_path, hopper):
         == ["mosaic_gpu"]
     )
     assert hopper.checked == [("attention", KERNEL)] and not hopper.timed
+
+
+@pytest.mark.parametrize("capability, rivals", [(8.9, []), (9.0, [KERNEL])])
+def test_the_mma_kernels_are_checked_from_ampere_on_and_timed_against_hoppers(
+    tiny, tmp_path, hopper, monkeypatch, capability, rivals
+):
+    monkeypatch.setattr(hardware, "compute_capability", lambda: capability)
+    monkeypatch.setattr(attention_mma, "unsupported", host.unsupported)
+    assert backends_of(tiny, tmp_path) == ["mosaic_gpu" if rivals else "mosaic_mma"]  # a tie goes to the first
+    assert [label for _, label in hopper.checked] == [*rivals, "mosaic_mma tile=64"]
+    assert len(hopper.timed) == 2 * len(rivals)
 
 
 def test_a_run_that_would_end_sooner_skips_the_check(tiny, tmp_path, hopper):

@@ -118,7 +118,7 @@ def test_writers_at_once_never_leave_a_reader_half_a_record():
 
 def test_a_kernel_of_ours_needs_its_proof_and_its_hardware(hopper, monkeypatch):
     assert choice().backend == "cudnn"
-    assert [x.backend for x in choice().candidates[:4]] == ["mosaic_gpu", "mosaic_gpu", "cudnn", "xla"]
+    assert list(dict.fromkeys(x.backend for x in choice().candidates)) == ["mosaic_gpu", "cudnn", "mosaic_mma", "xla"]
     write([Candidate("mosaic_gpu", {"tile": 64}, True, 1.0)])
     assert choice()[1:3] == ("mosaic_gpu", {"tile": 64})
     monkeypatch.setattr(hardware, "compute_capability", lambda: 8.0)

@@ -8,10 +8,10 @@ from jaxtyping import Array, Float, Int
 from jaxattn.ops.attention.call import AttentionCall, Pattern
 from jaxattn.ops.backends import Backend, dispatch
 from jaxattn.ops.checks import check_count, check_groups, check_shapes, checked_softcap, common_float, scale_or_default
-from jaxattn.ops.documents import past_of_queries, real_tokens, zero_unless
+from jaxattn.ops.documents import past_of_queries, real_tokens
 from jaxattn.ops.record import Options
 
-_BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "cudnn", "mosaic_tpu", "xla", "reference")
+_BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "cudnn", "mosaic_mma", "mosaic_tpu", "xla", "reference")
 
 
 @overload
@@ -63,22 +63,17 @@ def attention(  # type: ignore[misc]
     check_groups(sizes)
     q, k, v = common_float(q, k, v)
     batch = sizes["batch"]
-    past, real_keys = (
-        past_of_queries(batch, sizes["time"], sizes["keys"], segment_ids, q_offset),
-        real_tokens(segment_ids),
-    )
-    real_queries = None if segment_ids is None else past.first <= past.last
     call = AttentionCall(
-        zero_unless(real_queries, q),
-        zero_unless(real_keys, k),
-        zero_unless(real_keys, v),
-        past=past,
+        q,
+        k,
+        v,
+        real_keys=real_tokens(segment_ids),
+        past=past_of_queries(batch, sizes["time"], sizes["keys"], segment_ids, q_offset),
         pattern=_pattern(window, sink_tokens, global_every, sizes["keys"]),
         sink_logits=None if sink_logits is None else jnp.tile(sink_logits, (batch, 1)),
         scale=scale_or_default(scale, q),
         softcap=checked_softcap(softcap),
         return_lse=return_lse,
-        packed=segment_ids is not None,
         offset=q_offset is not None,
     )
     out, lse = dispatch(__package__, "attention", _BACKENDS, backend, backend_options, call)

@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.ops.checks import describe_heads
-from jaxattn.ops.documents import Past
+from jaxattn.ops.documents import Past, zero_unless
 
 # The output, and each row's log-sum-exp (`-inf` for padding), which may be None unless the call asks for it.
 Attended = tuple[Float[Array, "batch time heads value"], Float[Array, "batch time heads"] | None]
@@ -48,15 +48,28 @@ class AttentionCall:
     q: Float[Array, "batch time heads dim"]
     k: Float[Array, "batch keys key_heads dim"]
     v: Float[Array, "batch keys key_heads value"]
+    real_keys: Bool[Array, "batch keys"] | None  # None without documents. Padding may hold anything.
     past: Past
     pattern: Pattern
     sink_logits: Float[Array, "batch heads"] | None
     scale: float = dataclasses.field(metadata={"static": True})
     softcap: float | None = dataclasses.field(metadata={"static": True})
     return_lse: bool = dataclasses.field(metadata={"static": True})
-    # `past` already says all that these two do. Without either, query t has slots 0 to t.
-    packed: bool = dataclasses.field(metadata={"static": True})
+    # Unless the call is packed or has an offset, query t has slots 0 to t.
     offset: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def packed(self) -> bool:
+        return self.real_keys is not None
+
+    @property
+    def real_queries(self) -> Bool[Array, "batch time"] | None:
+        return self.past.first <= self.past.last if self.packed else None
+
+    def without_padding(self) -> "AttentionCall":
+        """Returns the call with copies of `q`, `k` and `v` that are zero at padding, for a backend that can't mask."""
+        k, v = zero_unless(self.real_keys, self.k), zero_unless(self.real_keys, self.v)
+        return dataclasses.replace(self, q=zero_unless(self.real_queries, self.q), k=k, v=v)
 
     def describe(self) -> dict[str, Any]:
         keywords = {"sink_logits": self.sink_logits is not None, "softcap": self.softcap, "return_lse": self.return_lse}

@@ -125,11 +125,13 @@ def options(call: AttentionCall) -> list[Options]:
 
 
 def attention(call: AttentionCall, max_documents: int = 0) -> Attended:
+    call = call.without_padding()
     length, real = call.q.shape[1], call.past.first <= call.past.last
     # JAX's backward pass takes only even lengths. The added token is padding, which no real one sees.
     q, k, v = (pad_time(x, 2) for x in (call.q, call.k, call.v))
     past = Past(pad_time(call.past.first, 2, fill=1), pad_time(call.past.last, 2))
-    call = dataclasses.replace(call, q=q, k=k, v=v, past=past)
+    real_keys = None if call.real_keys is None else pad_time(call.real_keys, 2)
+    call = dataclasses.replace(call, q=q, k=k, v=v, real_keys=real_keys, past=past)
     if _is_plain(call):
         return _fused(call)[:, :length], None
     if max_documents:

@@ -35,6 +35,7 @@ def options(call: AttentionCall) -> list[Options]:
 
 
 def attention(call: AttentionCall, tile: int) -> Attended:
+    call = call.without_padding()
     _, length, heads, _ = call.q.shape
     padded = length + -length % _LANES
     tile = math.gcd(padded, tile)

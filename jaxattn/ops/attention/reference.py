@@ -8,6 +8,7 @@ from jaxattn.ops.softmax import masked_softmax
 
 
 def attention(call: AttentionCall) -> Attended:
+    call = call.without_padding()
     heads, keys = call.q.shape[2], call.k.shape[1]
     q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).astype(wide(x.dtype)) for x in (call.q, call.k, call.v))
     scores = call.scale * contract("bthd,bshd->bths", q, k)

@@ -1,7 +1,5 @@
 """Recurrences with a matrix for a state."""
 
-import functools
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -12,7 +10,7 @@ from jaxattn.ops.documents import real_tokens, state_resets, zero_unless
 from jaxattn.ops.record import Options
 from jaxattn.ops.recurrence.call import Recurred, RecurrenceCall
 
-_BACKENDS: tuple[Backend, ...] = "mosaic_gpu", "mosaic_tpu", "xla", "reference"
+_BACKENDS: tuple[Backend, ...] = "mosaic_gpu", "mosaic_mma", "mosaic_tpu", "xla", "reference"
 
 LogDecay = Float[Array, "batch time heads"] | Float[Array, "batch time heads key"]
 
@@ -93,21 +91,22 @@ def _checked(
     q, k, v = common_float(q, k, v)
     dtype = wide(q.dtype)
 
-    without_padding = functools.partial(zero_unless, real_tokens(segment_ids))
+    real = real_tokens(segment_ids)
     if beta is not None:
-        beta = without_padding(jnp.asarray(beta, dtype))
+        beta = zero_unless(real, jnp.asarray(beta, dtype))
     if log_decay is not None:
-        log_decay = without_padding(jnp.asarray(log_decay if per_channel else log_decay[..., None], dtype))
+        log_decay = zero_unless(real, jnp.asarray(log_decay if per_channel else log_decay[..., None], dtype))
     if state is None:
         # Made from v, so that it is sharded as v is.
         state = jnp.zeros_like(v[:, 0, :, None], dtype).repeat(sizes["key"], axis=2)
     return RecurrenceCall(
-        without_padding(q),
-        without_padding(k),
-        without_padding(v),
+        q,
+        k,
+        v,
         beta,
         log_decay,
         state=jnp.asarray(state, dtype),
+        real=real,
         resets=None if segment_ids is None else state_resets(segment_ids),
         scale=scale_or_default(scale, q),
     )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxattn.ops.checks import describe_heads
+from jaxattn.ops.documents import zero_unless
 
 # The output and the final state.
 Recurred = tuple[Float[Array, "batch time heads value"], Float[Array, "batch heads key value"]]
@@ -18,7 +19,7 @@ FORGET = -1e4
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RecurrenceCall:
-    """Padding arrives as zeros in every input, which output zeros and change no state."""
+    """A token whose inputs are all zeros outputs zeros and changes no state. Padding's gates arrive as zeros."""
 
     q: Float[Array, "batch time key_heads key"]
     k: Float[Array, "batch time key_heads key"]
@@ -26,8 +27,14 @@ class RecurrenceCall:
     beta: Float[Array, "batch time heads"] | None  # None for linear attention
     log_decay: Float[Array, "batch time heads #key"] | None  # the last axis has size 1 for a decay per head
     state: Float[Array, "batch heads key value"]
+    real: Bool[Array, "batch time"] | None  # false for padding, where `q`, `k` and `v` may hold anything
     resets: Bool[Array, "batch time"] | None  # where the state is zeroed before the token is read
     scale: float = dataclasses.field(metadata={"static": True})
+
+    def without_padding(self) -> "RecurrenceCall":
+        """Returns the call with copies of `q`, `k` and `v` that are zero at padding, for a backend that can't mask."""
+        q, k, v = (zero_unless(self.real, x) for x in (self.q, self.k, self.v))
+        return dataclasses.replace(self, q=q, k=k, v=v, real=None)
 
     def decay_with_resets(self, forget: float) -> Float[Array, "batch time heads #key"]:
         """The log decay, which is `forget` wherever a document starts."""

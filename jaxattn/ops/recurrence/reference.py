@@ -11,6 +11,7 @@ State = Float[Array, "batch heads key value"]
 
 
 def _recur(call: RecurrenceCall) -> Recurred:
+    call = call.without_padding()
     heads = call.v.shape[2]
     q, k, v = (jnp.repeat(x, heads // x.shape[2], axis=2).astype(call.state.dtype) for x in (call.q, call.k, call.v))
 

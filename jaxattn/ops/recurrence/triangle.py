@@ -10,7 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxattn.ops.blocks import contract
 
 Pairs = Float[Array, "*leading size size"]
-INVERSE = "inverse"
+# The name, for `jax.checkpoint`, of what is small and takes long to find again.
+COSTLY = "costly"
+_SMALLEST_HALF = 16  # smaller products fill neither a tensor core nor a CPU's vectors
 
 
 def indices(size: int) -> list[Int[Array, "size size"]]:
@@ -47,9 +49,14 @@ inverse.defvjp(lambda lower: (inverse(lower),) * 2, _backward)
 
 
 @jax.custom_vjp
-def named_inverse(lower: Pairs) -> Pairs:
-    """`inverse`, named for `jax.checkpoint`: it is small, and costly to find again. A TPU kernel can't hold a name."""
-    return inverse(lower)
+def inverse_by_halves(lower: Pairs) -> Pairs:
+    """Returns `inverse`, and spends no product on the zeros above the diagonal. It slices, so it is not for kernels."""
+    half = lower.shape[-1] // 2
+    if half < _SMALLEST_HALF:
+        return inverse(lower)
+    first, second = inverse_by_halves(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    corner = -contract("...ij,...jk->...ik", second, contract("...ij,...jk->...ik", lower[..., half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
 
 
-named_inverse.defvjp(lambda lower: (checkpoint_name(inverse(lower), INVERSE),) * 2, _backward)
+inverse_by_halves.defvjp(lambda lower: (checkpoint_name(inverse_by_halves(lower), COSTLY),) * 2, _backward)

@@ -11,12 +11,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxattn.ops.attention.gpu.host import RowTerms
+from jaxattn.ops.attention.gpu.schedule import Mask
+from jaxattn.ops.attention.gpu.scores import Matrix, Scoring, Tile
 from jaxattn.ops.attention.mosaic_gpu import pipeline
-from jaxattn.ops.attention.mosaic_gpu.pipeline import WORKER_ROWS, Index, Matrix, Statistic, Tile, Worker
-from jaxattn.ops.attention.mosaic_gpu.schedule import Mask, TileColumns
-from jaxattn.ops.attention.mosaic_gpu.scores import LOG2_E, Scoring
-from jaxattn.ops.blocks import pad_time
-from jaxattn.ops.hopper import COLUMNS, Ref, filled, matmul, per_column, per_row, transposed
+from jaxattn.ops.attention.mosaic_gpu.pipeline import TILES, WORKER_ROWS, Worker
+from jaxattn.ops.hopper import matmul
+from jaxattn.ops.warpgroup import COLUMNS, Index, Ref, filled, per_column, per_row, transposed
 
 
 def backward(
@@ -25,16 +26,11 @@ def backward(
     v: Matrix,
     mask: Mask,
     scoring: Scoring,
-    tiles: TileColumns,
-    out: Matrix,
-    lse: Statistic,
     d_out: Matrix,
-    d_lse: Statistic,
+    terms: RowTerms,
+    tile: int,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    # The part of a score's gradient that all of a query's scores share.
-    shared = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1)
-    shared = pad_time(shared, pipeline.BLOCK_ROWS).swapaxes(1, 2) - jnp.where(lse > -jnp.inf, d_lse, 0)
-    statistics = [jnp.where(lse > -jnp.inf, lse * LOG2_E, 0), shared]
+    tiles = TILES[k.shape[-1], v.shape[-1]]
     # Soft capping, sink tokens and bits take registers, which leaves room for narrower tiles and sums.
     crowded = scoring.softcap is not None or mask.sinks is not None or mask.bits is not None
     widest_tile, widest_sums = (64, 256) if crowded else (128, 320)
@@ -43,10 +39,10 @@ def backward(
         mask,
         name="attention_dq",
         held=[q, d_out],
-        statistics=statistics,
+        statistics=terms,
         streamed=[[k, v]],
         results=[q],
-        tile_columns=min(tiles.dq, widest_tile),
+        tile_columns=min(tiles.dq, widest_tile, tile),
         rows_are_queries=True,
     )
 
@@ -56,9 +52,9 @@ def backward(
             mask.transposed(k.shape[1]),
             name="_".join(["attention", *wanted]),
             held=[k, v] if "dk" in wanted else [k],
-            streamed=[[q, d_out, *statistics]],
+            streamed=[[q, d_out, *terms]],
             results=[{"dk": k, "dv": v}[name] for name in wanted],
-            tile_columns=min(tiles.dk_dv, widest_tile),
+            tile_columns=min(tiles.dk_dv, widest_tile, tile),
             rows_are_queries=False,
         )
 

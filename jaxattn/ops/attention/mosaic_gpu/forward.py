@@ -11,11 +11,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from jaxattn.ops.attention.gpu.schedule import Mask
+from jaxattn.ops.attention.gpu.scores import Matrix, Scoring, Statistic, Tile
 from jaxattn.ops.attention.mosaic_gpu import pipeline
-from jaxattn.ops.attention.mosaic_gpu.pipeline import WORKER_ROWS, Index, Matrix, Statistic, Tile, Worker
-from jaxattn.ops.attention.mosaic_gpu.schedule import Mask, TileColumns
-from jaxattn.ops.attention.mosaic_gpu.scores import Scoring
-from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, transposed
+from jaxattn.ops.attention.mosaic_gpu.pipeline import TILES, WORKER_ROWS, Worker
+from jaxattn.ops.hopper import matmul
+from jaxattn.ops.warpgroup import ROWS, Index, Ref, filled, per_row, transposed
 
 PerRow = Float[Array, " rows"]
 
@@ -27,13 +28,11 @@ class _Softmax(NamedTuple):
     total: PerRow
 
 
-def forward(
-    q: Matrix, k: Matrix, v: Matrix, mask: Mask, scoring: Scoring, tiles: TileColumns
-) -> tuple[Matrix, Statistic]:
+def forward(q: Matrix, k: Matrix, v: Matrix, mask: Mask, scoring: Scoring, tile: int) -> tuple[Matrix, Statistic]:
     """The output and the log-sum-exp."""
     batch, length, heads, _ = q.shape
     value = v.shape[-1]
-    tile_shape = WORKER_ROWS, tiles.forward
+    tile_shape = WORKER_ROWS, min(TILES[k.shape[-1], value].forward, tile)
 
     def work(worker: Worker) -> tuple[Tile, PerRow]:
         keys, values = worker.rings

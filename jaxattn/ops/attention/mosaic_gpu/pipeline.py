@@ -1,45 +1,46 @@
 """The frame of all three kernels: a block holds some rows while tiles of columns stream past them.
 
 A block has three warpgroups. One only copies tiles into rings of shared memory; the others compute 64 rows each.
-Arrays are either matrices, `[batch, time, heads, dim]`, or statistics, `[batch, heads, time]` padded to whole blocks.
 """
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float
 
-from jaxattn.ops import hopper
-from jaxattn.ops.attention.mosaic_gpu.schedule import WORD, Mask, Schedule, Tiles, plan
-from jaxattn.ops.hopper import Ref
+from jaxattn.ops import warpgroup
+from jaxattn.ops.attention.gpu.schedule import Mask, plan
+from jaxattn.ops.attention.gpu.scores import Matrix, Statistic, Tile
+from jaxattn.ops.attention.gpu.walk import Walk, cohort_size, load_rows, quotient_and_rest
+from jaxattn.ops.warpgroup import Index, Ref
 
-Index = Int[Array, ""] | int
-Matrix = Float[Array, "batch time heads dim"]
-Statistic = Float[Array, "batch heads padded"]
-Tile = Float[Array, "rows columns"]
+
+class TileColumns(NamedTuple):
+    forward: int
+    dq: int
+    dk_dv: int
+
+
+WIDEST_TILE = 128
+# By the sizes of keys and values: the widest tiles that fit in registers beside the sums, and twice in shared memory.
+TILES = {
+    (64, 64): TileColumns(128, 128, 128),
+    (128, 128): TileColumns(128, 128, 64),
+    (192, 128): TileColumns(96, 64, 32),
+    (256, 256): TileColumns(64, 32, 32),
+}
 
 WORKERS, WORKER_ROWS = 2, 64
 BLOCK_ROWS = WORKERS * WORKER_ROWS
 # A block starts with 168 registers a thread. The workers wait for ever if they claim more than the copier gives up.
 _REGISTERS = (WORKERS + 1) * 168
 _SHARED_BYTES, _MOST_STAGES = 224 * 1024, 4
-# How much of the 50 MB L2 cache the tiles that concurrent blocks stream may take.
-_CACHE_BYTES = 16 * 2**20
-
-
-def _divmod(index: Index, size: int) -> tuple[Index, Index]:
-    """Truncating division, which is cheaper than Python's kind."""
-    index, divisor = jnp.int32(index), jnp.int32(size)
-    return lax.div(index, divisor), lax.rem(index, divisor)
 
 
 class Ring(NamedTuple):
@@ -50,7 +51,7 @@ class Ring(NamedTuple):
     free: Ref
 
     def _stage(self, step: Index) -> Index:
-        return _divmod(step, self.buffers[0].shape[0])[1]
+        return quotient_and_rest(step, self.buffers[0].shape[0])[1]
 
     def fill(self, step: Index, sources: Sequence[Ref]) -> None:
         stage = self._stage(step)
@@ -89,7 +90,7 @@ class Worker:
         plgpu.barrier_wait(self.turns.at[self.index])
 
     def pass_turn(self) -> None:
-        plgpu.barrier_arrive(self.turns.at[_divmod(self.index + 1, WORKERS)[1]])
+        plgpu.barrier_arrive(self.turns.at[quotient_and_rest(self.index + 1, WORKERS)[1]])
 
 
 def sweep(
@@ -111,59 +112,45 @@ def sweep(
     """
     batch_size, _, heads, _ = held[0].shape
     streamed_heads = streamed[0][0].shape[2]
-    # A key head meets each tile of queries once for every head in its group.
-    repeats = max(streamed_heads // heads, 1)
     schedule = plan(mask, BLOCK_ROWS, tile_columns)
     blocks = schedule.visited.start.shape[1]
     # The held rows are dead by the end, so a result leaves through their buffer if that has its shape.
     reuses = [index < len(held) and x.shape == held[index].shape for index, x in enumerate(results)]
-    cohort = _cohort(batch_size * heads, sum(x.nbytes for group in streamed for x in group))
+    cohort = cohort_size(batch_size * heads, jax.tree.leaves(streamed))
     # Workers with narrow tiles and sums can spare some, which the copier needs for its many small copies.
     worker_registers = 232 if tile_columns <= 32 and sum(x.shape[-1] for x in results) <= 192 else 240
 
     def kernel(inputs: Any, *refs: Any) -> None:
         schedule, held, statistics, streamed = inputs
         *results, (held_buffers, result_buffers, rings, held_ready, turns) = refs
-        # Blocks start in the order of their index. Late queries and early keys have the most tiles, so they go first.
-        rest, member = _divmod(lax.axis_index("block"), cohort)
-        cohort_index, rank = _divmod(rest, blocks)
-        block = blocks - 1 - rank if rows_are_queries else rank
-        batch, head = _divmod(cohort_index * cohort + member, heads)
-        start, stop = _bounds(schedule.visited, batch, block)
-        sink_start, sink_stop = _bounds(schedule.sinks, batch, block) if schedule.sinks else (0, 0)
-        sink_tiles = sink_stop - sink_start
-        steps = jnp.maximum(sink_tiles + stop - start, least_steps) * repeats
-        warpgroup = lax.axis_index("warpgroup")
-
-        def tile_of(step: Index) -> Index:
-            turn = _divmod(step, repeats)[0]
-            return turn + (jnp.where(turn < sink_tiles, sink_start, start - sink_tiles) if schedule.sinks else start)
+        walk = Walk(schedule, heads, streamed_heads, cohort, rows_are_queries, least_steps)
+        batch, head = walk.batch, walk.head
+        worker = lax.axis_index("warpgroup")
 
         def copy() -> None:
             plgpu.set_max_registers(_REGISTERS - WORKERS * worker_registers, action="decrease")
-            first_head = _divmod(head, max(heads // streamed_heads, 1))[0] * repeats
 
-            @pl.loop(0, steps)
+            @pl.loop(0, walk.steps)
             def _(step: Index) -> None:
-                columns = pl.ds(tile_of(step) * tile_columns, tile_columns)
-                streamed_head = first_head + _divmod(step, repeats)[1]
+                columns = pl.ds(walk.tile(step) * tile_columns, tile_columns)
+                streamed_head = walk.streamed_head(step)
                 for ring, group in zip(rings, streamed, strict=True):
                     ring.fill(step, [_part(x, batch, streamed_head, columns) for x in group])
 
         def compute() -> None:
             plgpu.set_max_registers(worker_registers, action="increase")
-            rows = pl.ds(block * BLOCK_ROWS + warpgroup * WORKER_ROWS, WORKER_ROWS)
-            mine = [buffer.at[warpgroup] for buffer in held_buffers]
+            rows = pl.ds(walk.block * BLOCK_ROWS + worker * WORKER_ROWS, WORKER_ROWS)
+            mine = [buffer.at[worker] for buffer in held_buffers]
             for x, buffer in zip(held, mine, strict=True):
-                plgpu.copy_gmem_to_smem(_part(x, batch, head, rows), buffer, held_ready.at[warpgroup])
-            pl.when(warpgroup == WORKERS - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            mask = _masker(schedule, batch, block, rows, tile_of)
-            row_statistics = [_load_rows(_part(x, batch, head, rows)) for x in statistics]
-            plgpu.barrier_wait(held_ready.at[warpgroup])
+                plgpu.copy_gmem_to_smem(_part(x, batch, head, rows), buffer, held_ready.at[worker])
+            pl.when(worker == WORKERS - 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
+            mask = walk.masker(rows)
+            row_statistics = [load_rows(_part(x, batch, head, rows)) for x in statistics]
+            plgpu.barrier_wait(held_ready.at[worker])
 
-            values = work(Worker(held_buffers, row_statistics, rings, steps, mask, warpgroup, turns))
+            values = work(Worker(held_buffers, row_statistics, rings, walk.steps, mask, worker, turns))
 
-            exits = [mine[i] if buffer is None else buffer.at[warpgroup] for i, buffer in enumerate(result_buffers)]
+            exits = [mine[i] if buffer is None else buffer.at[worker] for i, buffer in enumerate(result_buffers)]
             for value, buffer in zip(values, exits, strict=True):
                 buffer[...] = value.astype(buffer.dtype)
             plgpu.commit_smem()
@@ -171,7 +158,7 @@ def sweep(
                 plgpu.copy_smem_to_gmem(buffer, _part(result, batch, head, rows))
             plgpu.wait_smem_to_gmem(0)
 
-        lax.cond(warpgroup < WORKERS, compute, copy)
+        lax.cond(worker < WORKERS, compute, copy)
 
     own_buffers = [None if reused else x for x, reused in zip(results, reuses, strict=True)]
     room = _SHARED_BYTES - sum(_bytes(x, BLOCK_ROWS) for x in jax.tree.leaves((held, own_buffers)))
@@ -193,59 +180,9 @@ def sweep(
         num_threads=WORKERS + 1,
         thread_name="warpgroup",
         kernel_name=name,
-        compiler_params=hopper.compiler_params(reduction_scratch_bytes=0),  # a row lies within one warp
+        compiler_params=warpgroup.compiler_params(reduction_scratch_bytes=0),  # a row lies within one warp
     )
-    return hopper.varying_like(launch((schedule, held, statistics, streamed)), held)
-
-
-def _cohort(heads: int, streamed_bytes: int) -> int:
-    """How many heads run side by side: as many as share the cache, so that no long block is left to start last."""
-    most = min(max(_CACHE_BYTES * heads // streamed_bytes, 1), heads)
-    return next(size for size in range(most, 0, -1) if heads % size == 0)
-
-
-def _masker(
-    schedule: Schedule, batch: Index, block: Index, rows: pl.Slice, tile_of: Callable[[Index], Index]
-) -> Callable[[Tile, Index], Tile]:
-    if (bits := schedule.mask.bits) is not None:
-        return lambda x, step: _mask_by_bits(x, bits.at[batch, :, rows], tile_of(step))
-    runs = [[_load_rows(x.at[batch, rows]) for x in spans] for spans in schedule.mask[:2] if spans is not None]
-    whole_start, whole_stop = _bounds(schedule.whole, batch, block)
-
-    def mask(x: Tile, step: Index) -> Tile:
-        tile = tile_of(step)
-
-        def masked() -> Tile:
-            # Strips of 8 columns compare with constants. An index for every column would spill registers.
-            column = hopper.iota((WORKER_ROWS, 8), 1) + tile * x.shape[1]
-            bounds = [[hopper.per_row(bound, column.shape) - column for bound in run] for run in runs]
-            strips = []
-            for at in range(0, x.shape[1], 8):
-                seen = functools.reduce(operator.or_, [(low <= at) & (high >= at) for low, high in bounds])
-                strips.append(jnp.where(seen, x[:, at : at + 8], -jnp.inf))
-            return jnp.concatenate(strips, axis=1)
-
-        return lax.cond((whole_start <= tile) & (tile < whole_stop), lambda: x, masked)
-
-    return mask
-
-
-def _mask_by_bits(x: Tile, bits: Ref, tile: Index) -> Tile:
-    words, column, strips = x.shape[1] // WORD, hopper.iota((WORKER_ROWS, 8), 1), []
-    for word in range(words):
-        own = hopper.per_row(_load_rows(bits.at[tile * words + word]), column.shape) >> column
-        for bit in range(0, WORD, 8):
-            at = word * WORD + bit
-            strips.append(jnp.where(own & (1 << bit) != 0, x[:, at : at + 8], -jnp.inf))
-    return jnp.concatenate(strips, axis=1)
-
-
-def _bounds(tiles: Tiles, batch: Index, block: Index) -> tuple[Index, Index]:
-    return tiles.start[batch, block], tiles.stop[batch, block]
-
-
-def _load_rows(x: Ref) -> Shaped[Array, " rows"]:
-    return plgpu.load(x, layout=hopper.ROWS, optimized=False)
+    return warpgroup.varying_like(launch((schedule, held, statistics, streamed)), held)
 
 
 def _part(x: Ref, batch: Index, head: Index, times: pl.Slice) -> Ref:
@@ -260,7 +197,7 @@ def _bytes(x: Array, times: int) -> int:
 def _buffer(x: Array | jax.ShapeDtypeStruct, count: int, times: int, tile_columns: int) -> pl.MemoryRef:
     if x.ndim == 3:
         return plgpu.SMEM((count, times), x.dtype)
-    return hopper.swizzled((count, times, x.shape[3]), x.dtype, inner=tile_columns)
+    return warpgroup.swizzled((count, times, x.shape[3]), x.dtype, inner=tile_columns)
 
 
 def _ring(group: Sequence[Array], stages: int, times: int) -> Ring:

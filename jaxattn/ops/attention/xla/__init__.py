@@ -41,6 +41,7 @@ def attention(call: AttentionCall, tile: int) -> Attended:
     if length == 1:
         out, lse = decoding.attend(call)
         return add_sink_logits(out.astype(call.q.dtype), lse, call.sink_logits)
+    call = call.without_padding()  # XLA does this within the copies below, which put the heads first
     stages, group = bands.plan(call, tile), heads // key_heads
 
     def cut(x: Shaped[Array, "batch time ..."], stage: Stage, fill: int = 0) -> Array:

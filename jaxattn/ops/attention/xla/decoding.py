@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxattn.ops.attention.call import AttentionCall
 from jaxattn.ops.blocks import contract
+from jaxattn.ops.documents import zero_unless
 from jaxattn.ops.hardware import platform_of
 from jaxattn.ops.softmax import Partial, capped, masked_softmax, merged
 
@@ -22,6 +23,7 @@ def attend(call: AttentionCall) -> Partial:
 
 
 def _over_all_keys(call: AttentionCall) -> Partial:
+    call = call.without_padding()
     return _over(call, call.k.swapaxes(1, 2), call.v.swapaxes(1, 2), jnp.arange(call.k.shape[1]))
 
 
@@ -35,8 +37,10 @@ def _over_visible_tiles(call: AttentionCall) -> Partial:
         start = jnp.minimum(number * _TILE, keys - _TILE)
         slots = start + jnp.arange(_TILE)
         slots = jnp.where(slots >= number * _TILE, slots, -1)
-        k = lax.dynamic_slice_in_dim(call.k, start, _TILE, axis=1)
-        v = lax.dynamic_slice_in_dim(call.v, start, _TILE, axis=1)
+        k, v, real = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, _TILE, axis=1), (call.k, call.v, call.real_keys)
+        )
+        v = zero_unless(real, v)  # the scores of padding are masked, but a weight of zero doesn't remove a NaN
         # Without the barrier, XLA fuses these copies into the products, and a step takes several times as long.
         k, v = lax.optimization_barrier((k.swapaxes(1, 2), v.swapaxes(1, 2)))
         return _over(call, k, v, slots)

@@ -14,11 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from jaxattn.ops.hopper import MATRIX, Ref, filled, iota, matmul, swizzled, transposed
-from jaxattn.ops.recurrence.mosaic_gpu import gates
-from jaxattn.ops.recurrence.mosaic_gpu.channels import LEVELS, Chosen, Undecayed, decay, straddling, to_middle
-from jaxattn.ops.recurrence.mosaic_gpu.gradients import Gradients, Known, add_to_row, through_values
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
+from jaxattn.ops.hopper import matmul
+from jaxattn.ops.recurrence.gpu import gates
+from jaxattn.ops.recurrence.gpu.channel_decay import LEVELS, Chosen, straddling, to_middle
+from jaxattn.ops.recurrence.gpu.tiles import (
     CHUNK,
     PAIRS,
     WIDTH,
@@ -26,17 +25,16 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     Tile,
     below_diagonal,
     buffer,
-    buffer_for,
-    fetch,
     launch,
     narrow,
     ones_where,
-    publish,
-    read,
     read_transposed,
     scale_rows,
-    send,
 )
+from jaxattn.ops.recurrence.mosaic_gpu.channels import Undecayed, decay
+from jaxattn.ops.recurrence.mosaic_gpu.copies import buffer_for, fetch, publish, send
+from jaxattn.ops.recurrence.mosaic_gpu.gradients import D_BETA, Gradients, Known, add_to_row, through_values
+from jaxattn.ops.warpgroup import MATRIX, Ref, filled, iota, read, swizzled, transposed
 
 
 class _Pairs(NamedTuple):
@@ -104,7 +102,7 @@ def of_chunks(known: Known, undecayed: Undecayed, scale: float) -> Gradients:
         },
         grid={"batch": batch, "chunk": chunks, "strip": heads * key // WIDTH},
     )
-    return dq, dk, pairs.dv, gates.per_token(pairs.d_table[..., gates.D_BETA, :]), d_log_decay
+    return dq, dk, pairs.dv, gates.per_token(pairs.d_table[..., D_BETA, :]), d_log_decay
 
 
 def _differentiate_pairs(
@@ -119,7 +117,7 @@ def _differentiate_pairs(
     d_overlap = below_diagonal(-matmul(chunk.d_values, transposed(written)))
     results.d_kk[...] = narrow(scale_rows(d_overlap, gates.for_rows(chunk.table, gates.BETA)))
     results.d_kk[...] = narrow(read(results.d_kk) + read_transposed(results.d_kk))  # k is on both sides
-    add_to_row(results.d_table, gates.D_BETA, (d_overlap * read(key_pairs)).sum(1))
+    add_to_row(results.d_table, D_BETA, (d_overlap * read(key_pairs)).sum(1))
     send(*zip(results._replace(written=written), map(place.tile, outputs), strict=True))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -175,9 +173,9 @@ def _differentiate_channels(
 
     def add_level(level: Int[Array, ""], dk: Tile) -> Tile:
         def chosen(pairs: Ref) -> Tile:
-            return jnp.where(straddling(level), plgpu.load(pairs, layout=MATRIX), 0.0)
+            return jnp.where(straddling(level).chosen(), plgpu.load(pairs, layout=MATRIX), 0.0)
 
-        factors = factors_of(to_middle(level))
+        factors = factors_of(to_middle(level).chosen())
         publish(*((tile, read(x) * factors) for tile, x in zip(decayed, (strip.q, strip.k), strict=True)))
         of_q = factors * matmul(chosen(shared.d_qk), decayed[1])
         dq[...] = read(dq) + of_q

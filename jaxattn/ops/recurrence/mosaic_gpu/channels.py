@@ -1,23 +1,17 @@
-"""`triangle` for a decay per channel, which can't leave the dot product. One block takes one chunk of one head.
+"""`triangle` for a decay per channel. One block takes one chunk of one head."""
 
-Each pair of tokens straddles the middle of exactly one block of 2, 4, ... 64 tokens. Decaying the earlier forward and
-the later back to that middle keeps both factors at or below one, so each size of block is one matmul. The log decays
-are summed by matmuls too, with matrices of zeros and ones, so none is ever subtracted.
-"""
-
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from jaxattn.ops.hopper import Ref, filled, iota, matmul, transposed
-from jaxattn.ops.recurrence.mosaic_gpu import gates
-from jaxattn.ops.recurrence.mosaic_gpu.scan import Operands
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
+from jaxattn.ops.hopper import matmul, sum_of_products
+from jaxattn.ops.recurrence.gpu import channel_decay, gates
+from jaxattn.ops.recurrence.gpu.channel_decay import LEVELS, straddling, to_middle
+from jaxattn.ops.recurrence.gpu.tiles import (
     CHUNK,
     PAIRS,
     Place,
@@ -25,26 +19,16 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     Tokens,
     below_diagonal,
     buffer,
-    buffer_for,
-    fetch,
     launch,
     narrow,
     ones_where,
-    publish,
-    publish_split,
-    read,
     scale_rows,
-    send,
     split,
-    sum_of_products,
 )
+from jaxattn.ops.recurrence.mosaic_gpu.copies import buffer_for, fetch, publish, publish_split, send
+from jaxattn.ops.recurrence.mosaic_gpu.scan import Operands
 from jaxattn.ops.recurrence.mosaic_gpu.triangle import invert
-
-LEVELS = CHUNK.bit_length() - 1
-# Nothing is left after it, and unlike `-inf` it can be multiplied by zero.
-_FORGETS = -1000.0
-
-Chosen = Bool[Array, "size size"]
+from jaxattn.ops.warpgroup import Ref, filled, iota, read, transposed
 
 
 class Undecayed(NamedTuple):
@@ -69,9 +53,7 @@ def solve(operands: Operands, log_decay: Tokens, save: bool) -> tuple[Operands, 
     """Returns the operands of the scan, and with `save` the inverse."""
     q, k, _, table, *_ = operands
     batch, chunks, heads = table.shape[:3]
-    log2_decay = jnp.maximum(log_decay, _FORGETS) * math.log2(math.e)
-    high = lax.reduce_precision(log2_decay, exponent_bits=8, mantissa_bits=7)  # XLA may drop a pair of casts
-    parts = narrow(high), narrow(log2_decay - high)
+    parts = channel_decay.log2_parts(log_decay)
     keys, pairs = parts[0], jax.ShapeDtypeStruct((*log_decay.shape[:3], CHUNK), jnp.bfloat16)
     inputs = q, k, table, parts
     results = launch(
@@ -88,7 +70,7 @@ def solve(operands: Operands, log_decay: Tokens, save: bool) -> tuple[Operands, 
         },
         grid={"batch": batch, "chunk": chunks, "head": heads},
     )
-    kept = jnp.exp(log_decay.reshape(batch, chunks, CHUNK, heads, 1, -1).sum(2))
+    kept = channel_decay.kept(log_decay)
     operands = operands._replace(q=results.q, k=results.k, reads=results.reads, writes=results.writes, kept=kept)
     return operands, results.inverse, Undecayed(q, k, parts, results.key_pairs)
 
@@ -96,20 +78,6 @@ def solve(operands: Operands, log_decay: Tokens, save: bool) -> tuple[Operands, 
 def decay(spanned: Tile | Ref, log2_decay: tuple[Ref, Ref]) -> Tile:
     """For each row, the product of the decays of the tokens at which it has a one."""
     return jnp.exp2(sum_of_products(*((spanned, part) for part in log2_decay)))
-
-
-def to_middle(level: Int[Array, ""]) -> Chosen:
-    """For each token, those whose decays lie between it and the middle of its block of `2 << level` tokens."""
-    token, other = iota(PAIRS, 0), iota(PAIRS, 1)
-    middle = (token >> level | 1) << level
-    return (jnp.minimum(middle, token + 1) <= other) & (other < jnp.maximum(middle, token + 1))
-
-
-def straddling(level: Int[Array, ""]) -> Chosen:
-    """The pairs that lie on the two sides of such a middle, in either order."""
-    # Comparing `i ^ j` would be shorter, but the compiler keeps all its values in registers from level to level.
-    first, j = (iota(PAIRS, 0) >> level ^ 1) << level, iota(PAIRS, 1)
-    return (first <= j) & (j < first + (1 << level))
 
 
 def _solve_chunk(
@@ -129,9 +97,9 @@ def _solve_chunk(
     i, j = iota(PAIRS, 0), iota(PAIRS, 1)
 
     def add_level(level: Int[Array, ""], pairs: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
-        factors = decay(ones_where(to_middle(level)), log2_decay)
+        factors = decay(ones_where(to_middle(level).chosen()), log2_decay)
         publish(*((tile, read(x) * factors) for tile, x in zip(decayed, (q, k), strict=True)))
-        chosen = straddling(level)
+        chosen = straddling(level).chosen()
         qk, kk = (matmul(tile, transposed(decayed[1])) for tile in decayed)
         return jnp.where(chosen, qk, pairs[0]), jnp.where(chosen, kk, pairs[1])
 

@@ -13,30 +13,30 @@ import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxattn.ops.hopper import ROWS, Ref, filled, iota, matmul, transposed
-from jaxattn.ops.recurrence.mosaic_gpu import gates
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
+from jaxattn.ops.hopper import matmul, sum_of_products
+from jaxattn.ops.recurrence.gpu import gates
+from jaxattn.ops.recurrence.gpu.tiles import (
     CHUNK,
     PAIRS,
     Place,
     Tokens,
     below_diagonal,
     buffer,
-    buffer_for,
-    fetch,
     launch,
     narrow,
     ones_where,
-    publish,
-    read,
     scale_rows,
-    send,
-    sum_of_products,
 )
+from jaxattn.ops.recurrence.mosaic_gpu.copies import buffer_for, fetch, publish, send
+from jaxattn.ops.warpgroup import ROWS, Ref, filled, iota, read, transposed
+
+# The rows of a chunk's table of gradients. After beta's come the terms that `gates.d_log_decay` takes, in its order.
+D_BETA, D_BETWEEN, D_FROM_START, D_TO_END, D_KEPT = range(gates.GATES)
 
 
 class Known(NamedTuple):
@@ -84,8 +84,8 @@ def of_chunks(known: Known, scale: float) -> Gradients:
         },
         grid={"batch": batch, "chunk": chunks, "head": heads},
     )
-    d_beta, d_log_decay = gates.gradients(known.table, d_table)
-    return dq, dk, dv if erases else known.d_values, d_beta, d_log_decay[..., None]
+    d_beta, *terms = jnp.unstack(d_table, axis=-2)
+    return dq, dk, dv if erases else known.d_values, gates.per_token(d_beta), gates.d_log_decay(known.table, *terms)
 
 
 def _differentiate_chunk(
@@ -100,7 +100,7 @@ def _differentiate_chunk(
     plgpu.barrier_wait(ready[0])
     if chunk.inverse is None:
         written = chunk.v
-        results.d_table[gates.D_FROM_START] = results.d_table[gates.D_BETA] = filled((CHUNK,), 0, ROWS)
+        results.d_table[D_FROM_START] = results.d_table[D_BETA] = filled((CHUNK,), 0, ROWS)
     else:
         written = through_values(chunk, results.dv, results.d_table)
         plgpu.copy_smem_to_gmem(results.dv, place.tile(outputs.dv))
@@ -122,9 +122,9 @@ def through_values(chunk: Known, dv: Ref, d_table: Ref) -> Ref:
     recalled = scale_rows(matmul(chunk.k, transposed(chunk.state)), gates.for_rows(chunk.table, gates.FROM_START))
     # Row sums are stored at once: the compiler puts them off until then, and holds their terms in registers meanwhile.
     d_values = read(chunk.d_values)
-    d_table[gates.D_FROM_START] = -beta * (d_values * recalled).sum(1)
+    d_table[D_FROM_START] = -beta * (d_values * recalled).sum(1)
     errors = read(chunk.v) - recalled
-    d_table[gates.D_BETA] = (d_values * errors).sum(1)
+    d_table[D_BETA] = (d_values * errors).sum(1)
     publish((dv, scale_rows(d_values, beta)), (chunk.v, scale_rows(errors, beta)))
     publish((chunk.v, matmul(chunk.inverse, chunk.v)))
     return chunk.v
@@ -142,25 +142,25 @@ def _through_pairs(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, results: _R
         d_overlap = below_diagonal(-between * matmul(chunk.d_values, transposed(written)))
         d_kk[...] = narrow(scale_rows(d_overlap, beta))
         d_beta = d_overlap * matmul(chunk.k, transposed(chunk.k))
-        add_to_row(results.d_table, gates.D_BETA, d_beta.sum(1))
+        add_to_row(results.d_table, D_BETA, d_beta.sum(1))
         d_log_between += scale_rows(d_beta, beta)
 
     # Token t decays the pairs with j < t <= i.
     free = results.dq.at[:, :CHUNK] if chunk.inverse is None else chunk.inverse
     publish((free, d_log_between))
-    results.d_table[gates.D_BETWEEN] = below_diagonal(matmul(ones_where(iota(PAIRS, 0) <= iota(PAIRS, 1)), free)).sum(1)
+    results.d_table[D_BETWEEN] = below_diagonal(matmul(ones_where(iota(PAIRS, 0) <= iota(PAIRS, 1)), free)).sum(1)
 
 
 def _through_q(chunk: Known, d_qk: Ref, results: _Results, scale: float) -> None:
     reading = scale_rows(matmul(chunk.d_out, chunk.state), scale * gates.for_rows(chunk.table, gates.FROM_START))
-    add_to_row(results.d_table, gates.D_FROM_START, (reading * read(chunk.q)).sum(1))
+    add_to_row(results.d_table, D_FROM_START, (reading * read(chunk.q)).sum(1))
     results.dq[...] = narrow(matmul(d_qk, chunk.k, plus=reading))
 
 
 def _through_k(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, results: _Results) -> None:
     beta, from_start, to_end = (gates.for_rows(chunk.table, x) for x in (gates.BETA, gates.FROM_START, gates.TO_END))
     writing = scale_rows(matmul(written, chunk.d_state), to_end)
-    results.d_table[gates.D_TO_END] = (writing * read(chunk.k)).sum(1)
+    results.d_table[D_TO_END] = (writing * read(chunk.k)).sum(1)
     products = [(transposed(d_qk), chunk.q)]
     if chunk.inverse is not None:
         erasing = narrow(scale_rows(read(chunk.d_values), -beta * from_start))
@@ -169,10 +169,10 @@ def _through_k(chunk: Known, written: Ref, d_qk: Ref, d_kk: Ref, results: _Resul
 
 
 def _through_kept(chunk: Known, d_table: Ref) -> None:
-    d_table[gates.D_KEPT] = filled((CHUNK,), 0, ROWS)
+    d_table[D_KEPT] = filled((CHUNK,), 0, ROWS)
     for start in range(0, chunk.state.shape[0], CHUNK):
         rows = pl.ds(start, CHUNK)
-        add_to_row(d_table, gates.D_KEPT, (read(chunk.state.at[rows]) * read(chunk.d_state.at[rows])).sum(1))
+        add_to_row(d_table, D_KEPT, (read(chunk.state.at[rows]) * read(chunk.d_state.at[rows])).sum(1))
 
 
 def add_to_row(d_table: Ref, row: int, terms: Float[Array, " size"]) -> None:

@@ -13,28 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jaxattn.ops.hopper import MATRIX, Ref
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
-    CHUNK,
-    WIDTH,
-    Place,
-    States,
-    Tile,
-    Tokens,
-    buffer,
-    buffer_for,
-    fetch,
-    launch,
-    narrow,
-    send,
-    write_transposed,
-)
+from jaxattn.ops.recurrence.gpu.tiles import CHUNK, WIDTH, Place, State, States, Tile, Tokens, buffer, launch, narrow
+from jaxattn.ops.recurrence.mosaic_gpu.copies import buffer_for, fetch, send, write_transposed
+from jaxattn.ops.warpgroup import MATRIX, Ref
 
 STAGES = 3
-
-State = Float[Array, "batch heads key value"]
 
 
 class Operands(NamedTuple):

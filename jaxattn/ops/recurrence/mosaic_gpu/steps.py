@@ -5,19 +5,12 @@ import functools
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.ops.hopper import COLUMNS, Ref, matmul, transposed
-from jaxattn.ops.recurrence.mosaic_gpu import gates
+from jaxattn.ops.hopper import matmul, sum_of_products
+from jaxattn.ops.recurrence.gpu import gates
+from jaxattn.ops.recurrence.gpu.tiles import PAIRS, Tile, buffer, narrow, read_transposed, scale_columns
+from jaxattn.ops.recurrence.mosaic_gpu.copies import publish
 from jaxattn.ops.recurrence.mosaic_gpu.scan import Operands, Step
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
-    PAIRS,
-    Tile,
-    buffer,
-    narrow,
-    publish,
-    read_transposed,
-    scale_columns,
-    sum_of_products,
-)
+from jaxattn.ops.warpgroup import COLUMNS, Ref, transposed
 
 
 def forward(operands: Operands, scale: float) -> Step:

@@ -10,13 +10,11 @@ bfloat16 parts each, and only the results are rounded.
 """
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.ops.hopper import Ref, iota, matmul, transposed
-from jaxattn.ops.recurrence.mosaic_gpu import gates
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
+from jaxattn.ops.hopper import matmul, sum_of_products
+from jaxattn.ops.recurrence.gpu import gates, inversion
+from jaxattn.ops.recurrence.gpu.tiles import (
     CHUNK,
     PAIRS,
     Place,
@@ -24,17 +22,13 @@ from jaxattn.ops.recurrence.mosaic_gpu.tiles import (
     Tokens,
     below_diagonal,
     buffer,
-    buffer_for,
-    fetch,
     launch,
     narrow,
-    publish,
-    publish_split,
     scale_rows,
-    send,
     split,
-    sum_of_products,
 )
+from jaxattn.ops.recurrence.mosaic_gpu.copies import buffer_for, fetch, publish, publish_split, send
+from jaxattn.ops.warpgroup import Ref, transposed
 
 
 def solve(q: Tokens, k: Tokens, table: gates.Table, save: bool) -> tuple[Tokens, Tokens, Tokens | None]:
@@ -95,23 +89,4 @@ def _solve_chunk(
 
 
 def invert(overlap: Tile, parts: tuple[Ref, Ref], estimate: Ref) -> Tile:
-    """`(I + overlap) ** -1`, by forward substitution on diagonal blocks that double in size.
-
-    Given the inverses of the blocks of one size, a Newton step inside blocks of twice the size is exactly the
-    substitution that merges them. It also mends earlier rounding, so only one last step has to be precise.
-    """
-    i, j = iota(PAIRS, 0), iota(PAIRS, 1)
-    identity = jnp.where(i == j, 1.0, 0.0)
-    publish_split(parts, overlap)
-
-    def newton_step(inverse: Tile, block: jax.Array | int, parts: tuple[Ref, ...]) -> Tile:
-        rounded = narrow(inverse)
-        publish((estimate, rounded))
-        inverse = rounded.astype(jnp.float32)
-        product = sum_of_products(*((rounded, part) for part in parts), plus=inverse)
-        residual = jnp.where((i ^ j) < block, identity - product, 0.0)
-        return matmul(narrow(residual), estimate, plus=inverse)
-
-    inverse = identity - jnp.where((i ^ j) < 2, overlap, 0.0)
-    inverse = lax.fori_loop(2, CHUNK.bit_length(), lambda level, x: newton_step(x, 1 << level, parts[:1]), inverse)
-    return newton_step(inverse, CHUNK, parts)
+    return inversion.invert(overlap, parts, estimate, publish, sum_of_products)

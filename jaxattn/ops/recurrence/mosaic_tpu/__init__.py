@@ -35,6 +35,7 @@ def unsupported(call: RecurrenceCall) -> list[str]:
 
 
 def _recur(call: RecurrenceCall) -> Recurred:
+    call = call.without_padding()
     batch, length, heads, value = call.v.shape
 
     def chunked(x: Float[Array, "batch time _ channels"]) -> Chunks:

@@ -5,7 +5,7 @@ precision is lost after a strong decay, and a document's start is just a decay t
 The sums are products with masks, which XLA runs far faster than `cumsum`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,6 @@ from jaxattn.ops.blocks import contract
 from jaxattn.ops.recurrence.triangle import Pairs
 
 Chunks = Float[Array, "*leading size channels"]
-Matmul = Callable[[Array, Array], Array]
 
 
 def _over(spanned: Bool[np.ndarray, "size size"], log_decay: Chunks) -> Chunks:
@@ -38,22 +37,45 @@ def to_end(log_decay: Chunks) -> Chunks:
     return _over(~np.tri(log_decay.shape[-2], dtype=bool), log_decay)
 
 
-def decayed_pairs(readers: Sequence[Chunks], k: Chunks, log_decay: Chunks, matmul: Matmul) -> list[Pairs]:
+def _dot_rows(a: Chunks, b: Chunks) -> Pairs:
+    """Returns `a @ b.T`, summed in the state's type."""
+    return contract("...ic,...jc->...ij", a, b)
+
+
+def decayed_pairs(readers: Sequence[Chunks], k: Chunks, log_decay: Chunks) -> list[Pairs]:
     """For each `x` of the readers, `x[i] . k[j]`, decayed from `j` to `i`, for `j <= i`."""
-    size, dtype = k.shape[-2], k.dtype
+    size, dtype = k.shape[-2], log_decay.dtype
     i, j = np.indices((size, size))
     if log_decay.shape[-1] == 1:
-        between = from_start(log_decay * (j < i).astype(dtype)) * (j <= i).astype(dtype)
-        return [matmul(x, k.mT) * between for x in readers]
+        token = np.arange(size)[:, None, None]
+        spanned = jnp.asarray((j < token) & (token <= i), dtype)
+        between = jnp.exp(contract("...t,tij->...ij", log_decay[..., 0], spanned)) * (j <= i).astype(dtype)
+        return [_dot_rows(x, k) * between for x in readers]
 
     # A decay per channel can't leave the dot product. But each pair straddles the middle of exactly one block of 2, 4,
     # 8, ... tokens. Decaying `k` forward and `x` back to that middle keeps both factors at or below one.
-    pairs = [(x * k).sum(-1, keepdims=True) * np.eye(size, dtype=dtype) for x in readers]
+    pairs = [(x.astype(dtype) * k).sum(-1, keepdims=True) * np.eye(size, dtype=dtype) for x in readers]
     for level in range(size.bit_length() - 1):
         to_middle = _over(((i ^ j) >> level == 0) & np.where(i >> level & 1, j <= i, j > i), log_decay)
         straddling = ((i > j) & ((i ^ j) >> level == 1)).astype(dtype)
-        pairs = [
-            so_far + straddling * matmul(x * to_middle, (k * to_middle).mT)
-            for so_far, x in zip(pairs, readers, strict=True)
-        ]
+        keys = _halves(k * to_middle, level, later=False).astype(k.dtype)
+        for index, x in enumerate(readers):
+            products = _dot_rows(_halves(x * to_middle, level, later=True).astype(k.dtype), keys)
+            pairs[index] += straddling * _over_both_halves(products, level)
     return pairs
+
+
+def _halves(x: Chunks, level: int, later: bool) -> Chunks:
+    """Returns the tokens in the earlier or the later half of each block of `2 << level`."""
+    *leading, size, channels = x.shape
+    by_block = x.reshape(*leading, -1, 2, 1 << level, channels)
+    return by_block[..., int(later), :, :].reshape(*leading, size // 2, channels)
+
+
+def _over_both_halves(products: Pairs, level: int) -> Pairs:
+    """Given a number for each two tokens of such halves, repeats it for their counterparts in the other halves."""
+    *leading, count, _ = products.shape
+    blocks, half = count >> level, 1 << level
+    by_block = products.reshape(*leading, blocks, 1, half, blocks, 1, half)
+    repeated = jnp.broadcast_to(by_block, (*leading, blocks, 2, half, blocks, 2, half))
+    return repeated.reshape(*leading, 2 * count, 2 * count)

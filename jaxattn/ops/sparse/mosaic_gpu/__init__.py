@@ -9,11 +9,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxattn.ops import hopper
-from jaxattn.ops.attention.mosaic_gpu import masked_attention
+from jaxattn.ops import warpgroup
+from jaxattn.ops.attention.gpu.host import HEAD_SIZES, masked_attention
+from jaxattn.ops.attention.gpu.schedule import Mask, Spans
+from jaxattn.ops.attention.gpu.scores import positive_scoring
+from jaxattn.ops.attention.mosaic_gpu import kernels
 from jaxattn.ops.attention.mosaic_gpu.pipeline import BLOCK_ROWS
-from jaxattn.ops.attention.mosaic_gpu.schedule import TILES, Mask, Spans
-from jaxattn.ops.attention.mosaic_gpu.scores import positive_scoring
 from jaxattn.ops.blocks import from_blocks, to_blocks
 from jaxattn.ops.documents import Past, zero_unless
 from jaxattn.ops.record import Options
@@ -49,7 +50,7 @@ def unsupported(call: SelectionCall | SparseAttentionCall | IndexerLossCall) -> 
     sizes = [jax.eval_shape(padded, x).size if x.ndim > 2 else x.size for x in jax.tree.leaves(call)]
     if isinstance(call, IndexerLossCall) and not isinstance(call.support, Past):
         sizes.append(math.prod(Heads.of(call.q, call.k).grid(call.q)) * call.support.shape[-1])  # the target's parts
-    if max(sizes) >= hopper.SIZE_LIMIT // 2:
+    if max(sizes) >= warpgroup.SIZE_LIMIT // 2:
         obstacles.append("arrays of 2**30 elements or more")
     return obstacles
 
@@ -59,7 +60,7 @@ def options(call: SelectionCall | SparseAttentionCall | IndexerLossCall) -> list
     if not isinstance(call, SparseAttentionCall):
         return []
     (_, length, heads, _), (_, keys, key_heads, _) = call.q.shape, call.k.shape
-    if tuple(jax.eval_shape(padded, x).shape[-1] for x in (call.k, call.entries[-1])) not in TILES:
+    if tuple(jax.eval_shape(padded, x).shape[-1] for x in (call.k, call.entries[-1])) not in HEAD_SIZES:
         return [{"masked": False}]
     pays = length >= BLOCK_ROWS and keys * heads <= GATHER_COST * call.indices.shape[-1] * key_heads
     return [{"masked": pays}, {"masked": not pays}]
@@ -85,16 +86,16 @@ def sparse_attention(
         mark = jax.vmap(lambda chosen, slots: chosen.at[slots].set(True, mode="drop", wrap_negative_indices=False))
         chosen = mark(jnp.zeros_like(call.indices, bool, shape=call.k.shape[:2]), call.indices)
         entries = tuple(zero_unless(chosen, x) for x in entries)
-        out, lse = masked_attention(q, entries[0], entries[-1], mask, scoring.scale, scoring.softcap)
+        out, lse = masked_attention(kernels(), q, entries[0], entries[-1], mask, scoring.scale, scoring.softcap)
     else:
         q, positive = positive_scoring(q, scoring.scale, scoring.softcap)
         inputs = q, entries, call.indices
-        out, lse = attend_in_pieces(*hopper.varying_like(inputs, inputs), positive)
+        out, lse = attend_in_pieces(*warpgroup.varying_like(inputs, inputs), positive)
     return out[..., : call.entries[-1].shape[-1]], lse
 
 
 def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
-    call = hopper.varying_like(call, call)
+    call = warpgroup.varying_like(call, call)
     (q, scoring), k = positive_scoring(padded(call.q), call.scoring.scale, call.scoring.softcap), padded(call.k)
     indexer = call.indexer._replace(q=padded(call.indexer.q), k=padded(call.indexer.k).astype(jnp.float32))
     if not isinstance(call.support, Past):
@@ -109,7 +110,7 @@ def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
         lse = call.lse
     else:
         wide_q, wide_k = (padded(x, multiple=pl.next_power_of_2(x.shape[-1])) for x in (q, k))
-        _, lse = masked_attention(wide_q, wide_k, wide_k, Mask(Spans(*call.support)), *scoring)
+        _, lse = masked_attention(kernels(), wide_q, wide_k, wide_k, Mask(Spans(*call.support)), *scoring)
     return _map_blocks(of_block, (indexer.q, indexer.w, q, lse), call.support, k.shape[1] * k.shape[2])
 
 

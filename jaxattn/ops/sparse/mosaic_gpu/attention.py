@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from jaxattn.ops.attention.mosaic_gpu.scores import LOG2_E, Scoring
-from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, transposed
+from jaxattn.ops.attention.gpu.scores import LOG2_E, Scoring
+from jaxattn.ops.hopper import matmul
 from jaxattn.ops.softmax import masked_softmax
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.attention_gradients import Entries, Lse, PerHead, gradients
@@ -29,6 +29,7 @@ from jaxattn.ops.sparse.mosaic_gpu.block import (
 )
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads, Query
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index
+from jaxattn.ops.warpgroup import ROWS, Ref, filled, per_row, transposed
 
 # The channels that fit in shared memory beside a query's: of keys and of values, or of a latent.
 WIDEST, WIDEST_LATENT = 256, 576

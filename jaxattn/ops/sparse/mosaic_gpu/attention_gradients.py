@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from jaxattn.ops.attention.mosaic_gpu.scores import Scoring
-from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, swizzled, transposed
+from jaxattn.ops.attention.gpu.scores import Scoring
+from jaxattn.ops.hopper import matmul
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import (
     SIDE,
@@ -28,6 +28,7 @@ from jaxattn.ops.sparse.mosaic_gpu.block import (
 )
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads, Query
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index
+from jaxattn.ops.warpgroup import ROWS, Ref, filled, per_row, swizzled, transposed
 
 PerHead = Float[Array, "batch time heads dim"]
 Lse = Float[Array, "batch time heads"]

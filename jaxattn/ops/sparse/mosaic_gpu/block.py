@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from jaxattn.ops import hopper
-from jaxattn.ops.hopper import Ref
+from jaxattn.ops import hopper, warpgroup
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Rows
+from jaxattn.ops.warpgroup import Ref
 
 SIDE = 64
 SQUARE = SIDE, SIDE
@@ -104,7 +104,7 @@ def staged(buffer: Ref, x: Float[Array, "rows columns"]) -> Ref:
 
 def staged_transposed(buffer: Ref, x: Float[Array, "rows columns"]) -> Ref:
     """The same through a buffer of `[columns, rows]`, whose swizzle then suits however few the columns are."""
-    return staged(hopper.transposed(buffer), plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED))
+    return staged(warpgroup.transposed(buffer), plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED))
 
 
 def launch(
@@ -126,13 +126,13 @@ def launch(
     """
     addends = held if sums and held_rows < SIDE else ()
     fixed = (
-        [hopper.swizzled((held_rows, x.shape[-1]), x.dtype) for x in held],
-        [hopper.swizzled((held_rows, x.shape[-1]), x.dtype, inner=held_rows) for x in addends],
+        [warpgroup.swizzled((held_rows, x.shape[-1]), x.dtype) for x in held],
+        [warpgroup.swizzled((held_rows, x.shape[-1]), x.dtype, inner=held_rows) for x in addends],
     )
     taken = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in (*fixed[0], *fixed[1], *scratch))
     stage_bytes = sum(SIDE * x.shape[-1] * x.dtype.itemsize for x in streamed)
     stages = 2 if taken + 2 * stage_bytes <= _SHARED_BYTES else 1
-    buffers = *fixed, [hopper.swizzled((stages, SIDE, x.shape[-1]), x.dtype) for x in streamed]
+    buffers = *fixed, [warpgroup.swizzled((stages, SIDE, x.shape[-1]), x.dtype) for x in streamed]
     copies = indexed.copies_of_sums(math.prod(grid))
 
     @jax.custom_batching.sequential_vmap
@@ -152,11 +152,11 @@ def launch(
             grid=(math.prod(grid),),  # only a grid's first axis may exceed 65535
             grid_names=("block",),
             kernel_name=name,
-            compiler_params=hopper.compiler_params(),
+            compiler_params=warpgroup.compiler_params(),
         )(inputs)
-        return hopper.varying_like([*outputs, *(indexed.in_order(jax.freeze(x).sum(0)) for x in totals)], inputs)
+        return warpgroup.varying_like([*outputs, *(indexed.in_order(jax.freeze(x).sum(0)) for x in totals)], inputs)
 
-    return run(hopper.varying_like(inputs, inputs))
+    return run(warpgroup.varying_like(inputs, inputs))
 
 
 def _unravel(index: Index, grid: Sequence[int]) -> list[Index]:
@@ -166,7 +166,7 @@ def _unravel(index: Index, grid: Sequence[int]) -> list[Index]:
 
 def run_of_rows(start: Index, stop: Index, stride: int = 1, plus: Index = 0) -> Rows:
     """`row * stride + plus` for the 64 rows from `start`, and no row from `stop` on."""
-    rows = plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=hopper.ROWS) + start
+    rows = plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=warpgroup.ROWS) + start
     return jnp.where(rows < stop, rows * stride + plus, -1)
 
 

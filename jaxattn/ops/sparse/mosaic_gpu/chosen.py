@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn.ops import hopper
+from jaxattn.ops import warpgroup
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, SQUARE, load, padded, run_of_rows, strip
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Rows
@@ -72,25 +72,25 @@ class Query(NamedTuple):
         return run_of_rows(self.head_tile * SIDE, self.heads.group, plus=self.key_head * self.heads.group)
 
     def key_rows(self, step: Index) -> Rows:
-        slots = load(self.own(self.chosen.slots).at[strip(step)], hopper.ROWS)
+        slots = load(self.own(self.chosen.slots).at[strip(step)], warpgroup.ROWS)
         return jnp.where(slots >= 0, slots * self.heads.key_heads + self.key_head, -1)
 
     def sees(self, step: Index) -> Bool[Array, "heads keys"]:
         return self.by_key(self.chosen.slots, step) >= 0
 
-    def own(self, x: hopper.Ref) -> hopper.Ref:
+    def own(self, x: warpgroup.Ref) -> warpgroup.Ref:
         return x.at[self.batch, self.time]
 
-    def by_key(self, x: hopper.Ref, step: Index) -> Array:
-        return hopper.per_column(load(self.own(x).at[strip(step)], hopper.COLUMNS), SQUARE)
+    def by_key(self, x: warpgroup.Ref, step: Index) -> Array:
+        return warpgroup.per_column(load(self.own(x).at[strip(step)], warpgroup.COLUMNS), SQUARE)
 
-    def per_head(self, x: hopper.Ref, count: int) -> Float[Array, "keys heads"]:
-        return hopper.per_column(load(self.by_head(x, count), hopper.COLUMNS), (SIDE, count))
+    def per_head(self, x: warpgroup.Ref, count: int) -> Float[Array, "keys heads"]:
+        return warpgroup.per_column(load(self.by_head(x, count), warpgroup.COLUMNS), (SIDE, count))
 
-    def put_heads(self, x: hopper.Ref, channel: Index, values: Float[Array, "64 heads"]) -> None:
+    def put_heads(self, x: warpgroup.Ref, channel: Index, values: Float[Array, "64 heads"]) -> None:
         """Writes 64 channels of each head."""
         first = self.key_head * self.heads.group
         indexed.put_transposed(self.own(x), first + self.head_tile * SIDE, first + self.heads.group, channel, values)
 
-    def by_head(self, x: hopper.Ref, count: int = SIDE) -> hopper.Ref:
+    def by_head(self, x: warpgroup.Ref, count: int = SIDE) -> warpgroup.Ref:
         return x.at[self.batch, self.time, self.key_head, pl.ds(strip(self.head_tile).start, count)]

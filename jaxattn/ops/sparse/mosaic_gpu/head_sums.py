@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from jaxattn.ops import hopper
-from jaxattn.ops.attention.mosaic_gpu.schedule import Mask, Spans, Tiles, plan
+from jaxattn.ops import warpgroup
+from jaxattn.ops.attention.gpu.schedule import Mask, Spans, Tiles, plan
 from jaxattn.ops.documents import Past
-from jaxattn.ops.hopper import ROWS, Ref, filled, matmul, per_row, transposed
+from jaxattn.ops.hopper import matmul
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import SIDE, SQUARE, Block, as_table, launch, load, padded, run_of_rows, strip
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads, Query
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index
+from jaxattn.ops.warpgroup import ROWS, Ref, filled, per_row, transposed
 
 Term = Callable[[Array, Array], Array]
 Queries = Float[Array, "batch time heads dim"]
@@ -133,7 +134,7 @@ def over_chosen(
 ) -> Float[Array, "batch time padded_top_k"]:
     """The keys are the matmul's rows, so few heads waste nothing."""
     heads = Heads.of(q, k)
-    columns = min(heads.group + -heads.group % hopper.ROW_GROUP, SIDE)
+    columns = min(heads.group + -heads.group % warpgroup.ROW_GROUP, SIDE)
 
     def kernel(block: Block, inputs: Any, out: Ref) -> None:
         q, k, statistic, chosen = inputs
@@ -144,7 +145,7 @@ def over_chosen(
         def sum_tile(step: Index, tiles: list[Ref], _: None) -> None:
             terms = term(matmul(tiles[0], transposed(held)), own)
             if heads.group % columns:
-                terms = jnp.where(hopper.iota(terms.shape, 1) + query.head_tile * SIDE < heads.group, terms, 0)
+                terms = jnp.where(warpgroup.iota(terms.shape, 1) + query.head_tile * SIDE < heads.group, terms, 0)
             out[(*block.index, strip(step))] = terms.sum(1)
 
         block.sweep([k.at[query.batch]], query.key_rows, query.steps, sum_tile, None)

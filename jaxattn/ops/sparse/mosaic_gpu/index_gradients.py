@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxattn.ops.blocks import pad_time
 from jaxattn.ops.documents import Past
-from jaxattn.ops.hopper import MATRIX, ROWS, Ref, filled, iota, matmul, per_column, per_row, swizzled, transposed
+from jaxattn.ops.hopper import matmul
 from jaxattn.ops.sparse.call import Indexer
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import (
@@ -34,6 +34,7 @@ from jaxattn.ops.sparse.mosaic_gpu.block import (
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen, Heads, Query
 from jaxattn.ops.sparse.mosaic_gpu.head_sums import by_time, key_tiles
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Rows
+from jaxattn.ops.warpgroup import MATRIX, ROWS, Ref, filled, iota, per_column, per_row, swizzled, transposed
 
 _WIDEST_BY_KEYS = 128  # wider heads would spill registers with the keys as rows
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax._src import config
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import arith, llvm, vector
 from jax.experimental import pallas as pl
@@ -17,8 +16,8 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxattn.ops import hopper
-from jaxattn.ops.hopper import Ref
+from jaxattn.ops import warpgroup
+from jaxattn.ops.warpgroup import Ref, is_interpreted
 
 Rows = Int[Array, " rows"]
 Integers = Int[Array, "rows columns"]
@@ -26,23 +25,22 @@ Where = Bool[Array, "rows columns"]
 Index = Int[Array, ""] | int
 
 _PIECE_BYTES, _LINE_BYTES = 16, 128
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # JAX 0.11 doesn't ask
 
 
 def fetch_rows(table: Ref, rows: Rows, buffer: Ref, inner: int = 64) -> None:
     """Starts to copy rows of 16-bit numbers into a `swizzled` buffer, as many as it has. No row gives zeros."""
     room = buffer.shape[0]
-    if _interpreted():
+    if is_interpreted():
         buffer[...] = jnp.where(rows[:room, None] >= 0, table[...][rows[:room]], 0)
         return
-    row_bytes, transforms = 2 * table.shape[1], hopper.swizzling(buffer.shape, buffer.dtype, inner)
+    row_bytes, transforms = 2 * table.shape[1], warpgroup.swizzling(buffer.shape, buffer.dtype, inner)
     # A thread holds two neighbouring columns, which here stand for one piece.
     shape = len(rows), 2 * _LINE_BYTES // _PIECE_BYTES
 
     @pl.loop(0, row_bytes // _LINE_BYTES, unroll=row_bytes <= 512)  # a latent's addresses would spill registers
     def _(line: Index) -> None:
-        row, place = hopper.per_row(rows, shape), hopper.iota(shape, 0)
-        byte = byte_in_line(place, hopper.iota(shape, 1) >> 1) + line * _LINE_BYTES
+        row, place = warpgroup.per_row(rows, shape), warpgroup.iota(shape, 0)
+        byte = byte_in_line(place, warpgroup.iota(shape, 1) >> 1) + line * _LINE_BYTES
         places = [
             (buffer, swizzled_offset(place, byte, row_bytes, transforms[-1].swizzle)),
             (table, jnp.maximum(row, 0) * row_bytes + byte),
@@ -74,8 +72,11 @@ def await_groups(but: int) -> None:
 
 
 def put_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows columns"]) -> None:
-    values, (places, where) = values.astype(table.dtype), _in_rows(table, rows, column + hopper.iota(values.shape, 1))
-    if _interpreted():
+    values, (places, where) = (
+        values.astype(table.dtype),
+        _in_rows(table, rows, column + warpgroup.iota(values.shape, 1)),
+    )
+    if is_interpreted():
 
         @pl.loop(0, len(rows))
         def _(at: Index) -> None:
@@ -91,10 +92,12 @@ def put_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows c
 
 def put_transposed(table: Ref, start: Index, stop: Index, column: Index, values: Float[Array, "columns rows"]) -> None:
     """To the rows from `start` that come before `stop`."""
-    rows = hopper.iota(values.shape, 1) + start
-    if _interpreted():
+    rows = warpgroup.iota(values.shape, 1) + start
+    if is_interpreted():
         return put_rows(table, jnp.where(rows < stop, rows, -1)[0], column, values.T)
-    put(table, rows * table.shape[1] + column + hopper.iota(values.shape, 0), values.astype(table.dtype), rows < stop)
+    put(
+        table, rows * table.shape[1] + column + warpgroup.iota(values.shape, 0), values.astype(table.dtype), rows < stop
+    )
 
 
 def add_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows columns"]) -> None:
@@ -102,9 +105,9 @@ def add_rows(table: Ref, rows: Rows, column: Index, values: Float[Array, "rows c
 
     Of 16 columns a thread holds two pairs, 8 apart. The table keeps them side by side, so one instruction adds both.
     """
-    own = hopper.iota(values.shape, 1)
+    own = warpgroup.iota(values.shape, 1)
     places, where = _in_rows(table, rows, column + ((own & ~14) | ((own & 6) << 1) | ((own & 8) >> 2)))
-    if _interpreted():
+    if is_interpreted():
         return _update("add", table, places, values, where)
     _issue("red.global.add.v4.f32 [$0], {$1, $2, $3, $4};", [(table, places * 4)], values, where, run=4, apart=64)
 
@@ -115,30 +118,26 @@ def in_order(sums: Float[Array, "*rows columns"]) -> Float[Array, "*rows columns
 
 def copies_of_sums(blocks: int) -> int:
     """The interpreter would take atomic additions from two blocks for a race, so there each block has its own sums."""
-    return blocks if _interpreted() else 1
+    return blocks if is_interpreted() else 1
 
 
 def put(table: Ref, places: Integers, values: Shaped[Array, "rows columns"], where: Where) -> None:
     size = table.dtype.itemsize
-    if _interpreted():
+    if is_interpreted():
         return _update("set", table, places, values, where)
     _issue(f"st.global.b{8 * size} [$0], $1;", [(table, places * size)], values, where)
 
 
 def count(histogram: Ref, bins: Integers) -> None:
     """Atomically, in shared memory. It takes no predicate, since each would compile to a branch."""
-    if _interpreted():
+    if is_interpreted():
         return _update("add", histogram, bins, 1, bins >= 0)
     _issue("red.shared.add.u32 [$0], 1;", [(histogram, bins * 4)], None)
 
 
 def _in_rows(table: Ref, rows: Rows, columns: Integers) -> tuple[Integers, Where]:
-    row = hopper.per_row(rows, columns.shape)
+    row = warpgroup.per_row(rows, columns.shape)
     return row * table.shape[1] + columns, row >= 0
-
-
-def _interpreted() -> bool:
-    return config.pallas_tpu_interpret_mode_context_manager.value is not None  # the GPU's interpreter sets it too
 
 
 def _update(method: str, ref: Ref, places: Integers, values: Any, where: Where) -> None:
@@ -150,7 +149,7 @@ def _plain(ptx: str) -> None:
     def emit(_: Any) -> None:
         utils.inline_ptx(ptx, has_side_effects=True)
 
-    if not _interpreted():
+    if not is_interpreted():
         plgpu.inline_mgpu()(emit)()
 
 
@@ -170,8 +169,8 @@ def _issue(
     Runs that are a fixed number of bytes `apart` share one address in registers.
     """
     refs, offsets = map(list, zip(*places, strict=True))
-    ref_types = [plgpu.RefType(tuple(transforms)), *[plgpu.RefType(**_READ_ONLY)] * (len(refs) - 1)]
-    layouts = [hopper.MATRIX] * len(refs), *(None if x is None else hopper.MATRIX for x in (values, where))
+    ref_types = [plgpu.RefType(tuple(transforms)), *[warpgroup.READ_ONLY] * (len(refs) - 1)]
+    layouts = [warpgroup.MATRIX] * len(refs), *(None if x is None else warpgroup.MATRIX for x in (values, where))
 
     @plgpu.inline_mgpu(arg_types=(ref_types, *layouts))
     def emit(_: Any, refs: list[Any], offsets: list[Any], values: Any, where: Any) -> None:

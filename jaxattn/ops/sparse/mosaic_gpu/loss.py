@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxattn.ops.attention.mosaic_gpu.scores import LOG2_E, Scoring
+from jaxattn.ops.attention.gpu.scores import LOG2_E, Scoring
 from jaxattn.ops.documents import Past
 from jaxattn.ops.sparse.call import Indexer
 from jaxattn.ops.sparse.mosaic_gpu import head_sums, index_gradients

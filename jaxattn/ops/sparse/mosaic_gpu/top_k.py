@@ -14,12 +14,12 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from jaxattn.ops import hopper
+from jaxattn.ops import hopper, warpgroup
 from jaxattn.ops.documents import Past
-from jaxattn.ops.hopper import MATRIX, Ref, iota
 from jaxattn.ops.sparse.mosaic_gpu import indexed
 from jaxattn.ops.sparse.mosaic_gpu.block import MULTIPROCESSORS, SIDE, SQUARE, Block, launch, load, padded
 from jaxattn.ops.sparse.mosaic_gpu.indexed import Index, Integers, Where
+from jaxattn.ops.warpgroup import MATRIX, Ref, iota
 
 Spans = Int[Array, "batch time spans"]
 
@@ -110,7 +110,7 @@ def _best_of_spans(
             plgpu.commit_smem()  # no warp still multiplies by the last square
             square[...] = _ones(taken)
             plgpu.commit_smem()
-            above = hopper.per_row(hopper.matmul(earlier, square).sum(1), SQUARE)
+            above = warpgroup.per_row(hopper.matmul(earlier, square).sum(1), SQUARE)
             places = hopper.matmul(square, up_to, plus=above).astype(jnp.int32) + (written - 1)
             indexed.put(out.at[*block.index], places, slots, taken)
             return written + taken.astype(jnp.int32).sum(1).sum()
@@ -124,7 +124,7 @@ def _best_of_spans(
         name="top_k",
         grid=first.shape,
         results=[jax.ShapeDtypeStruct((*first.shape, top_k), jnp.int32)],
-        scratch=[plgpu.SMEM((SIDE, _BINS // SIDE), jnp.int32), *[hopper.swizzled(SQUARE, jnp.bfloat16)] * 3],
+        scratch=[plgpu.SMEM((SIDE, _BINS // SIDE), jnp.int32), *[warpgroup.swizzled(SQUARE, jnp.bfloat16)] * 3],
     )
     return jnp.where(jnp.arange(top_k) <= (last - first)[..., None], slots, -1)
 

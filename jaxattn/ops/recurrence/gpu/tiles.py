@@ -1,6 +1,6 @@
-"""A chunk's tiles, and their ways between global memory, shared memory and registers."""
+"""A chunk's tiles: where they lie in global memory, and arithmetic on them in registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn.ops.hopper import (
-    MATRIX,
+from jaxattn.ops.warpgroup import (
     Ref,
     compiler_params,
-    filled,
     iota,
     per_column,
     per_row,
+    read,
     swizzled,
     transposed,
     varying_like,
@@ -26,10 +25,14 @@ from jaxattn.ops.hopper import (
 CHUNK = 64
 WIDTH = 64  # of the strips into which keys and values are cut
 PAIRS = (CHUNK, CHUNK)
+# Masks are built from a few columns and constants. From a whole tile's indices, each would take a register.
+STRIP, STRIP_STARTS = (CHUNK, 8), range(0, CHUNK, 8)
 
 Tokens = Float[Array, "batch time heads dim"]
+State = Float[Array, "batch heads key value"]
 States = Float[Array, "batch chunks heads value key"]
 Tile = Float[Array, "rows columns"]
+Indices = Int[Array, "rows columns"]
 
 
 class Place(NamedTuple):
@@ -67,56 +70,38 @@ def launch(kernel: Callable[..., None], name: str, *, inputs: Any, outputs: Any,
         scratch_types=scratch,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        compiler_params=compiler_params(),
+        compiler_params=compiler_params(reduction_scratch_bytes=0),
         kernel_name=f"recurrence_{name}",
     )(varying_like(inputs, inputs))
     return jax.tree.unflatten(structure, varying_like(results, inputs))
-
-
-def buffer_for(array: Array | jax.ShapeDtypeStruct, *stages: int) -> pl.MemoryRef:
-    """For what `Place.tile` takes of the array."""
-    shape = *stages, *(array.shape[3:] if array.ndim == 5 else (CHUNK, array.shape[3]))
-    return buffer(*shape) if array.dtype == jnp.bfloat16 else plgpu.SMEM(shape, array.dtype)
 
 
 def buffer(*shape: int) -> pl.MemoryRef:
     return swizzled(shape, jnp.bfloat16)
 
 
-def fetch(barrier: Ref, *copies: tuple[Ref, Ref]) -> None:
-    """Starts copies into shared memory. Each is one arrival at the barrier."""
-    for source, destination in copies:
-        plgpu.copy_gmem_to_smem(source, destination, barrier)
+def token_index() -> Indices:
+    """Returns each row's number, over a `STRIP`.
+
+    The barrier keeps the compiler from sharing masks between distant steps, and holding them in registers meanwhile.
+    """
+    return lax.optimization_barrier(iota(STRIP, 0))
 
 
-def send(*copies: tuple[Ref, Ref]) -> None:
-    """Starts copies out of shared memory."""
-    plgpu.commit_smem()
-    for source, destination in copies:
-        plgpu.copy_smem_to_gmem(source, destination)
+def indices() -> tuple[Indices, Indices]:
+    """Returns the row and the column of each pair of tokens."""
+    row, column = token_index(), iota(STRIP, 1)
+    rows = jnp.concatenate([row for _ in STRIP_STARTS], axis=1)
+    columns = jnp.concatenate([column + start for start in STRIP_STARTS], axis=1)
+    return rows, columns
 
 
 def narrow(x: Tile) -> Tile:
     return x.astype(jnp.bfloat16)
 
 
-def read(tile: Ref) -> Tile:
-    return plgpu.load(tile, layout=MATRIX).astype(jnp.float32)
-
-
 def read_transposed(tile: Ref) -> Tile:
-    return plgpu.load(transposed(tile), layout=MATRIX).astype(jnp.float32)
-
-
-def write_transposed(tile: Ref, x: Tile) -> None:
-    transposed(tile)[...] = narrow(x)
-
-
-def publish(*stores: tuple[Ref, Tile]) -> None:
-    """Writes tiles for `wgmma` to read."""
-    for tile, x in stores:
-        tile[...] = narrow(x)
-    plgpu.commit_smem()
+    return read(transposed(tile))
 
 
 def split(x: Tile) -> tuple[Tile, Tile]:
@@ -125,24 +110,8 @@ def split(x: Tile) -> tuple[Tile, Tile]:
     return high, narrow(x - high.astype(jnp.float32))
 
 
-def publish_split(parts: tuple[Ref, Ref], x: Tile) -> None:
-    publish(*zip(parts, split(x), strict=True))
-
-
 def ones_where(chosen: Bool[Array, "rows columns"]) -> Tile:
     return narrow(jnp.where(chosen, 1.0, 0.0))
-
-
-def sum_of_products(*operands: Sequence[Ref | Tile], plus: Tile | None = None) -> Tile:
-    """`hopper.matmul` for several pairs, with one wait for them all."""
-
-    def accumulate(accumulator: Ref) -> None:
-        for a, b in operands:
-            plgpu.wgmma(accumulator, a, b)
-
-    if plus is None:
-        plus = filled((operands[0][0].shape[0], operands[0][1].shape[1]), 0)
-    return pl.run_state(accumulate)(plgpu.ACC.init(plus))
 
 
 def scale_rows(x: Tile, factors: Float[Array, " rows"]) -> Tile:
@@ -154,4 +123,5 @@ def scale_columns(x: Tile, factors: Float[Array, " columns"]) -> Tile:
 
 
 def below_diagonal(pairs: Tile) -> Tile:
-    return jnp.where(iota(PAIRS, 0) > iota(PAIRS, 1), pairs, 0.0)
+    i, j = indices()
+    return jnp.where(j < i, pairs, 0.0)

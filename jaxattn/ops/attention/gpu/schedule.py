@@ -13,22 +13,7 @@ from jaxtyping import Array, Int
 from jaxattn.ops.attention.call import Pattern
 from jaxattn.ops.blocks import pad_time, to_blocks
 from jaxattn.ops.documents import Past
-
-
-class TileColumns(NamedTuple):
-    forward: int
-    dq: int
-    dk_dv: int
-
-
-WIDEST_TILE = 128
-# By the sizes of keys and values: the widest tiles that fit in registers beside the sums, and twice in shared memory.
-TILES = {
-    (64, 64): TileColumns(128, 128, 128),
-    (128, 128): TileColumns(128, 128, 64),
-    (192, 128): TileColumns(96, 64, 32),
-    (256, 256): TileColumns(64, 32, 32),
-}
+from jaxattn.ops.warpgroup import WORD
 
 
 class Spans(NamedTuple):
@@ -51,7 +36,11 @@ class Spans(NamedTuple):
         return Spans(lax.cummin(ending, axis=1, reverse=True), lax.cummax(starting, axis=1))
 
 
-WORD = 32
+class Padding(NamedTuple):
+    """A bit for each row and each column that is padding, whose inputs a kernel is to read as zeros."""
+
+    rows: Int[Array, "batch words"]
+    columns: Int[Array, "batch words"]
 
 
 class Mask(NamedTuple):
@@ -60,6 +49,7 @@ class Mask(NamedTuple):
     spans: Spans
     sinks: Spans | None = None
     bits: Int[Array, "batch words rows"] | None = None
+    padding: Padding | None = None
 
     @classmethod
     def of_slots(cls, slots: Int[Array, "batch rows top_k"], columns: int) -> "Mask":
@@ -87,12 +77,11 @@ class Mask(NamedTuple):
             turned = ((rows[..., None] >> place & 1) << place[:, None, None]).sum(2)
             return self._of_bits(turned.reshape(*turned.shape[:2], -1)[..., :columns].swapaxes(0, 1))
         spans = self.spans.transposed(columns)
-        if self.sinks is None:
-            return Mask(spans)
-        sinks = self.sinks.transposed(columns)
-        return Mask(
-            Spans(*(jnp.where(sinks.first <= sinks.last, *bounds) for bounds in zip(sinks, spans, strict=True)))
-        )
+        if self.sinks is not None:
+            sinks = self.sinks.transposed(columns)
+            is_sink = sinks.first <= sinks.last
+            spans = Spans(*(jnp.where(is_sink, *bounds) for bounds in zip(sinks, spans, strict=True)))
+        return Mask(spans, padding=self.padding and Padding(self.padding.columns, self.padding.rows))
 
 
 class Tiles(NamedTuple):

@@ -4,8 +4,11 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from jaxattn.ops.attention.mosaic_gpu.pipeline import Matrix, Tile
+Matrix = Float[Array, "batch time heads dim"]
+Statistic = Float[Array, "batch heads padded"]
+Tile = Float[Array, "rows columns"]
 
 LOG2_E = math.log2(math.e)
 

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
-from jaxattn.ops.hopper import COLUMNS, ROWS, Ref, iota, per_column, per_row
-from jaxattn.ops.recurrence.mosaic_gpu.tiles import CHUNK, PAIRS, Tile
+from jaxattn.ops.recurrence.gpu.tiles import CHUNK, PAIRS, Tile, indices
+from jaxattn.ops.warpgroup import COLUMNS, ROWS, Ref, per_column, per_row
 
 PerToken = Float[Array, "batch time heads"]
 PerChunk = Float[Array, "batch chunks heads size"]
@@ -26,15 +26,6 @@ GATES = 5
     TO_END,  # what is left of the token at the chunk's end
     FIRST,  # the earliest token of the chunk of which anything is left
     LOG2_SINCE_FIRST,
-) = range(GATES)
-
-# The rows of its table of gradients.
-(
-    D_BETA,
-    D_FROM_START,  # of the logarithm
-    D_TO_END,  # of the logarithm
-    D_BETWEEN,  # of the logarithms, summed over the pairs that the token decays
-    D_KEPT,  # terms, to be summed
 ) = range(GATES)
 
 # The exponential of anything lower is zero in float32.
@@ -57,13 +48,21 @@ def tabulate(beta: PerToken, log_decay: PerToken) -> Table:
     return jnp.stack([rows[gate] for gate in range(GATES)], axis=-2)
 
 
-def gradients(table: Table, d_table: Table) -> tuple[PerToken, PerToken]:
-    """Of beta and the log decay. A token's log decay collects from just the decays that span it, so nothing cancels."""
-    d = jnp.unstack(d_table, axis=-2)
+def d_log_decay(
+    table: Table, d_between: PerChunk, d_from_start: PerChunk, d_to_end: PerChunk, d_kept: PerChunk
+) -> Float[Array, "batch time heads 1"]:
+    """Returns the log decay's gradient. A token's collects from just the decays that span it, so nothing cancels.
+
+    Args:
+        d_between: The gradients of the logarithms of the pairs' decays, summed over the pairs that each token decays.
+        d_from_start: The gradient of that gate's logarithm.
+        d_to_end: The same.
+        d_kept: Terms whose sum is the gradient of what the whole chunk keeps of a state.
+    """
     i, j = jnp.indices(PAIRS, jnp.int32, sparse=True)
-    d_log_decay = d[D_BETWEEN] + _sum_where(j >= i, d[D_FROM_START]) + _sum_where(j < i, d[D_TO_END])
-    d_log_decay += d[D_KEPT].sum(-1, keepdims=True) * table[..., FROM_START, -1:]
-    return per_token(d[D_BETA]), per_token(d_log_decay)
+    total = d_between + _sum_where(j >= i, d_from_start) + _sum_where(j < i, d_to_end)
+    total += d_kept.sum(-1, keepdims=True) * table[..., FROM_START, -1:]
+    return per_token(total)[..., None]
 
 
 def per_token(x: PerChunk) -> PerToken:
@@ -75,11 +74,11 @@ def _sum_where(chosen: Bool[Array, "... size size"], x: PerChunk) -> PerChunk:
 
 
 def for_rows(table: Ref, gate: int) -> Float[Array, " size"]:
-    return plgpu.load(table.at[gate], layout=ROWS)
+    return plgpu.load(table.at[gate], layout=ROWS, optimized=False)
 
 
 def for_columns(table: Ref, gate: int) -> Float[Array, " size"]:
-    return plgpu.load(table.at[gate], layout=COLUMNS)
+    return plgpu.load(table.at[gate], layout=COLUMNS, optimized=False)
 
 
 def kept(table: Ref) -> Float[Array, ""]:
@@ -89,7 +88,7 @@ def kept(table: Ref) -> Float[Array, ""]:
 
 def between(table: Ref) -> Tile:
     """What is left of token `j` at token `i`, and zero for `j > i`."""
-    i, j = iota(PAIRS, 0), iota(PAIRS, 1)
+    i, j = indices()
     first = per_row(for_rows(table, FIRST).astype(jnp.int32), PAIRS)
     log2 = per_row(for_rows(table, LOG2_SINCE_FIRST), PAIRS) - per_column(for_columns(table, LOG2_SINCE_FIRST), PAIRS)
     return jnp.exp2(jnp.where((first <= j) & (j <= i), log2, -jnp.inf))
