@@ -39,9 +39,7 @@ def _report_unless_an_echo(failure: "sys.UnraisableHookArgs") -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command, and exits with status 2 if its input is wrong, or 1 if it fails."""
     sys.unraisablehook = _report_unless_an_echo
-    # Importing and tracing make millions of objects that stay. Searching them for garbage, often at first and then
-    # several times on the way out, takes a short command a second or two.
-    gc.set_threshold(100_000)
+    # Otherwise Python spends a second on its way out, searching all that was imported and traced for garbage.
     atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="jaxattn")

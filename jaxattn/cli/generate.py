@@ -1,5 +1,6 @@
 """`jaxattn generate`."""
 
+import gc
 from typing import Annotated, Any
 
 import typer
@@ -34,6 +35,8 @@ def generate(
     plugin: Plugins = None,
 ) -> None:
     """Continue some text. The first prompt's continuation appears as it is made, and the others after it."""
+    # Much of this command's time goes on importing and tracing, whose objects stay, so it seldom looks for garbage.
+    gc.set_threshold(100_000)
     from jaxattn.model.generation import Sampling
 
     def show(text: str) -> None:
