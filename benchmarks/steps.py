@@ -3,7 +3,6 @@
 Both compile from shapes alone, since many compile side by side and one model's arrays can fill the chip.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,7 +65,7 @@ def decoding(config: RunConfig) -> Iterator[Row]:
             return x + length - 1 if is_length else jax.random.normal(jax.random.key(0), x.shape, x.dtype)
 
         layers = jax.tree.map(full, cache.layers)
-        return dataclasses.replace(cache, lengths=cache.lengths + length - 1, layers=layers)
+        return cache.replace(layers=layers).counting(jnp.full_like(cache.lengths, length - 1))
 
     def extend(cache: Cache, weights: Weights, tokens: Array) -> tuple[Cache, Logits]:
         logits, extended = model.with_weights(weights).extend(tokens, cache, last_only=True)

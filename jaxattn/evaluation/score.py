@@ -65,7 +65,7 @@ class Scorer:
             trained = model.with_weights(weights)
             shard = devices.sequence_shard(batch)
             segment_ids = batch.segment_ids if packed else None
-            hidden, _ = trained.hidden(batch.inputs, segment_ids, phase="inference", shard=shard)
+            hidden = trained.forward(batch.inputs, segment_ids, phase="inference", shard=shard).hidden
             if shard:
                 hidden = shard.whole(hidden)
             scored_columns = batch.targets.shape[1]

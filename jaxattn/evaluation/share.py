@@ -25,7 +25,7 @@ def _layer_share(
     assert isinstance(masked.mixer, SoftmaxMixer)
     is_read = masked.mixer.mask_rows(inputs.x, segment_ids, masked.followed(shared))
     if masked.shares_as:
-        _, _, shared = masked.mix(inputs.x, shared, segment_ids, "inference", None)
+        shared = masked.mix(inputs.x, shared, segment_ids, "inference", None).shared
     return real.attention_share(is_read, inputs.x, segment_ids, queries, inputs.shared), shared
 
 

@@ -9,6 +9,7 @@
 
 from jaxattn.layers.attention import Attention
 from jaxattn.layers.block_sparse import BlockSparseAttention
+from jaxattn.layers.capturing import AttentionWeights
 from jaxattn.layers.compressed import CompressedAttention
 from jaxattn.layers.dsa import DeepSeekSparseAttention, LatentSparseAttention
 from jaxattn.layers.gated_convolution import GatedConvolution
@@ -19,9 +20,11 @@ from jaxattn.layers.mixer import Mixer
 from jaxattn.layers.mla import LatentAttention
 from jaxattn.layers.segments import padding, positions
 from jaxattn.layers.sliding_window import LatentWindowAttention, SlidingWindowAttention
+from jaxattn.layers.tensor_parallel import shard_heads
 
 __all__ = [
     "Attention",
+    "AttentionWeights",
     "BlockSparseAttention",
     "CompressedAttention",
     "DeepSeekSparseAttention",
@@ -40,4 +43,5 @@ __all__ = [
     "SlidingWindowAttention",
     "padding",
     "positions",
+    "shard_heads",
 ]

@@ -10,11 +10,13 @@ from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
+from jaxattn.layers.capturing import show
 from jaxattn.layers.kv_cache import KeysValues
 from jaxattn.layers.mixer import Activations
 from jaxattn.layers.parts import (
     PerHead,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     head_size,
     join_heads,
@@ -166,18 +168,33 @@ class Attention(SoftmaxMixer):
     def output(self, attended: PerHead, x: Activations) -> Activations:
         joined = join_heads(attended)
         if self.gate is not None:
-            joined = joined * jax.nn.sigmoid(self.gate(x))
+            joined = joined * show(self, "output_gate", jax.nn.sigmoid(self.gate(x)))
         return self.out(joined)
 
     def sinks(self) -> Float[Array, " heads"] | None:
         return None if self.sink_logits is None else self.sink_logits[...]
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """Key/value heads that are too few to split stay whole on every device."""
+        check_devices_divide(devices, heads=self.heads)
+        kv_heads, _ = self.kv_shapes[0]
+        axes = {"q": -1, "gate": -1, "sink_logits": 0, "out.kernel": 0}
+        if kv_heads % devices == 0:
+            axes |= {"k": -1, "v": -1}
+        for name, norm in (("q", self.q_norm), ("k", self.k_norm)):
+            if name in axes and norm is not None and norm.scale.size > self.head_dim:
+                axes[f"{name}_norm"] = 0
+        return axes
 
 
 def _normed(x: PerHead, norm: RMSNorm | None) -> PerHead:
     """The norm's size says whether it takes each head alone, or all together."""
     if norm is None:
         return x
-    return norm(x.reshape(*x.shape[:2], -1, norm.scale.size)).reshape(x.shape)
+    head_dim = x.shape[-1]
+    if norm.scale.size == head_dim:
+        return norm(x)
+    return split_heads(norm(join_heads(x)), head_dim)
 
 
 def check_kv_heads(heads: int, kv_heads: int) -> None:

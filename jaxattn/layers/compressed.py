@@ -1,6 +1,5 @@
 """Attention over a window of tokens, and one compressed entry for each earlier block, as in DeepSeek-V4."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,14 +11,17 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn import ops
 from jaxattn.errors import InputError
+from jaxattn.layers.cache import Real
+from jaxattn.layers.capturing import show
 from jaxattn.layers.compressed_entries import CompressedIndexer, CompressedMask, Compressor, attend_to_all_entries
 from jaxattn.layers.indexer import index_flops
-from jaxattn.layers.kv_cache import KeysValues, KVCache, Real
+from jaxattn.layers.kv_cache import KeysValues, KVCache
 from jaxattn.layers.mixer import Activations, AuxLosses, Flops, Lengths, Phase, SegmentIds, SeqLengths, check_phase
 from jaxattn.layers.parts import (
     Channels,
     PerHead,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     grouped_projection,
     head_size,
@@ -40,6 +42,7 @@ from jaxattn.layers.softmax_mixer import MatrixRows, Queries, SoftmaxMixer
 from jaxattn.layers.sparse_mixing import Indices, bytes_of_a_choice, bytes_to_gather, gathering_backend
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.documents import past_of_queries
+from jaxattn.ops.sharding import sharding_on_mesh_of, spec_of
 from jaxattn.ops.softmax import Partial, masked_softmax, merged
 from jaxattn.ops.sparse.key_blocks import block_rows, block_starts, rows_in_past
 
@@ -181,6 +184,8 @@ class CompressedAttention(SoftmaxMixer):
     ) -> tuple[Activations, AuxLosses, Shared]:
         """Returns the output and the losses. This layer has nothing to share."""
         check_phase(phase)
+        if phase != "dense" or self.indexer is None:
+            self.show_attention(x, segment_ids, shard, shared)
         token_positions = positions(segment_ids, x, shard)
         q, raw = self.project(x, token_positions)
         raw, layout = keys_in_reach(raw, segment_ids, shard, self.mask.window)
@@ -217,8 +222,22 @@ class CompressedAttention(SoftmaxMixer):
         return self.sink_logits[...]
 
     def output(self, attended: PerHead, x: Activations) -> Activations:
-        by_group = split_heads(join_heads(attended), self.groups.kernel.shape[0])
-        return self.out(join_heads(self.groups(by_group)))
+        group_channels, groups, _ = self.groups.kernel.shape
+        joined = join_heads(attended)
+        if groups > 1:
+            return self.out(join_heads(self.groups(split_heads(joined, group_channels))))
+        # A mesh splits the one group's channels, so the devices must add up their products.
+        summed = sharding_on_mesh_of(joined, spec_of(joined)[0])
+        return self.out(join_heads(self.groups(joined[:, :, None], out_sharding=summed)))
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """All heads share the tokens and the entries, so every device has the whole cache."""
+        check_devices_divide(devices, heads=self.heads)
+        groups = self.groups.kernel.shape[1]
+        if groups == 1:
+            return {"q": -1, "sink_logits": 0, "groups": 0}
+        check_devices_divide(devices, output_groups=groups)
+        return {"q": -1, "sink_logits": 0, "groups": 1, "out.kernel": 0}
 
     def _turned_back(self, attended: Partial, x: Activations, positions: Positions) -> Activations:
         """Returns the layer's output, in which a value's rotation depends only on its distance from the query."""
@@ -247,7 +266,7 @@ class CompressedAttention(SoftmaxMixer):
         kv = entries[:, :, None]
         if chosen is None:
             return attend_to_all_entries(q, kv, self.mask.block, scale=self.scale, backend=backend, **layout)
-        rows = chosen // self.mask.block
+        rows = show(self, "choice", chosen) // self.mask.block
         return ops.sparse_attention(
             q, kv, kv, rows, scale=self.scale, return_lse=True, backend=gathering_backend(backend)
         )
@@ -259,7 +278,7 @@ class CompressedAttention(SoftmaxMixer):
         ring = self.empty_kv(batch, min(max_length, self.mask.window))
         parts = [part for part in (self.compressor, self.indexer) if part]
         extra = tuple(part.pooling.init_cache(batch, max_length, self.dtype) for part in parts)
-        return KVCache(ring, extra, jnp.zeros(batch, jnp.int32), limit)
+        return KVCache.empty(batch, limit, kv=ring, extra=extra)
 
     def write(self, cache: KVCache, new_kv: KeysValues, positions: Positions, real: Real) -> KVCache:
         return write_ring(cache, new_kv, positions, real)
@@ -281,8 +300,8 @@ class CompressedAttention(SoftmaxMixer):
                 chosen = self._select(index_q, index_cache.keys, index_w, q_offset=cache.lengths)
             far = self._attend_to_entries(q, entry_cache.keys, chosen, "auto", q_offset=cache.lengths)
             attended = merged(attended, far)
-            cache = dataclasses.replace(cache, extra=tuple(extra))
-        y, cache = cache.advance(self._turned_back(attended, x, update.positions), update.real)
+            cache = cache.replace(extra=tuple(extra))
+        y, cache = cache.advance(self._turned_back(attended, x, update.positions), seq_lengths)
         return y, cache, {}
 
     # Costs.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jaxattn.layers.parts import Channels, PerHead, RMSNorm, projection, split_h
 from jaxattn.layers.pooling import SoftmaxPooling
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.segments import Positions
-from jaxattn.ops.documents import past_of_queries, run_starts, zero_unless
+from jaxattn.ops.documents import Past, past_of_queries, run_starts, zero_unless
+from jaxattn.ops.sharding import on_each_shard
 from jaxattn.ops.softmax import Partial
 from jaxattn.ops.sparse.key_blocks import block_rows, block_starts, rows_in_past
 
@@ -123,6 +124,20 @@ class CompressedMask(Mask):
         return np.maximum(Mask(self.window).picture(length), is_compressed * chance / 2)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _EntriesCall:
+    """The arrays of `attend_to_all_entries`, as `on_each_shard` takes them."""
+
+    head_axes: ClassVar = {"q": 2}
+    result_head_axes: ClassVar = 2, 2
+
+    q: PerHead
+    entries: Float[Array, "batch blocks 1 dim"]
+    past: Past  # in the entries' rows
+    documents: Int[Array, "batch blocks"] | None
+
+
 def attend_to_all_entries(
     q: PerHead,
     entries: Float[Array, "batch blocks 1 dim"],
@@ -131,23 +146,31 @@ def attend_to_all_entries(
     q_offset: int | Int[Array, "*#batch"] | None = None,
     **keywords: Any,
 ) -> Partial:
-    """Attends to the entries of all the complete blocks in each query's past.
-
-    Up to `block` consecutive queries have the same last entry. Taken as further heads of one query in that entry's row,
-    they make this plain causal attention over the entries, which every backend of `ops.attention` can run.
-    """
-    batch, length, heads, dim = q.shape
-    entry_rows = entries.shape[1]
-    keys = (entry_rows + 1) * block - 1 if segment_ids is None else segment_ids.shape[1]
+    """Attends to the entries of all the complete blocks in each query's past."""
+    batch, length, _, _ = q.shape
+    keys = (entries.shape[1] + 1) * block - 1 if segment_ids is None else segment_ids.shape[1]
     past = rows_in_past(past_of_queries(batch, length, keys, segment_ids, 0 if q_offset is None else q_offset), block)
+    call = _EntriesCall(q, entries, past, _documents_of_entries(segment_ids, block))
+    attend = functools.partial(_attend_as_heads, block=block, has_offset=q_offset is not None, **keywords)
+    return on_each_shard(attend, call)
+
+
+def _attend_as_heads(call: _EntriesCall, block: int, has_offset: bool, **keywords: Any) -> Partial:
+    """Takes the queries that have the same last entry, up to `block` in a row, as further heads of one query.
+
+    That makes it plain causal attention over the entries, which every backend of `ops.attention` can run.
+    """
+    _, length, heads, dim = call.q.shape
+    entry_rows = call.entries.shape[1]
+    past = call.past
     has_entries = past.first <= past.last
 
     first_row = None
     query_rows = entry_rows
     rows = past.last
-    if q_offset is not None:
+    if has_offset:
         # These queries end in only a few of the rows. A new document can skip one.
-        query_rows = min(-(-(length - 1) // block) + 1 + (segment_ids is not None), entry_rows)
+        query_rows = min(-(-(length - 1) // block) + 1 + (call.documents is not None), entry_rows)
         first_row = past.last.min(1, where=has_entries, initial=entry_rows)
         rows = past.last - first_row[:, None]
     queries_in_a_row = min(block, length)
@@ -161,8 +184,8 @@ def attend_to_all_entries(
     def collect(by_row: Array, places: Array) -> Array:
         return by_row.reshape(-1, heads, *by_row.shape[2:]).at[places].get(mode="clip")
 
-    keywords |= {"segment_ids": _documents_of_entries(segment_ids, block), "q_offset": first_row}
-    out, lse = ops.attention(jax.vmap(spread)(q, places), entries, entries, return_lse=True, **keywords)
+    keywords |= {"segment_ids": call.documents, "q_offset": first_row}
+    out, lse = ops.attention(jax.vmap(spread)(call.q, places), call.entries, call.entries, return_lse=True, **keywords)
     out = zero_unless(has_entries, jax.vmap(collect)(out, places))
     return out, jnp.where(has_entries[..., None], jax.vmap(collect)(lse, places), -jnp.inf)
 

@@ -53,11 +53,3 @@ def _check_declared(method: str, flops: Flops, lengths: Lengths, least: int) -> 
         raise InputError(
             f"{method} declares {flops.mean():,.0f} FLOPs a token, but its projections alone cost {least:,}"
         )
-
-
-def check_unchanged(mixer: Mixer, arrays_before: list) -> None:
-    """Raises if a call changed the mixer's variables. The model calls a copy, so the change would be lost."""
-    if list(map(id, jax.tree.leaves(mixer))) != list(map(id, arrays_before)):
-        raise InputError(
-            f"{type(mixer).__name__} changes its own variables when called, and training wouldn't keep that"
-        )

@@ -9,10 +9,11 @@ from flax import nnx
 from jaxtyping import Float
 from pydantic import PositiveInt
 
+from jaxattn.layers.cache import cache_for
+from jaxattn.layers.capturing import show
 from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
 from jaxattn.layers.parts import compute_dtype, projection, validated
 from jaxattn.layers.recurrent_mixer import RecurrentCache, RecurrentMixer
-from jaxattn.layers.segments import cache_for
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.ops.backends import Backend
@@ -71,7 +72,7 @@ class GatedConvolution(RecurrentMixer):
         self, x: Activations, segment_ids: SegmentIds = None, shard: SequenceShard | None = None
     ) -> Activations:
         b, c, u = jnp.split(self.inputs(x), 3, axis=-1)
-        return self.out(c * self.conv(b * u, segment_ids, shard))
+        return self.out(show(self, "output_gate", c) * self.conv(b * u, segment_ids, shard))
 
     def extend(
         self, x: Activations, cache: RecurrentCache, seq_lengths: SeqLengths = None
@@ -79,7 +80,12 @@ class GatedConvolution(RecurrentMixer):
         cache = cache_for(x, cache)
         b, c, u = jnp.split(self.inputs(x), 3, axis=-1)
         convolved, tail = self.conv.extend(b * u, cache.tail, seq_lengths)
-        return self.out(c * convolved), cache._replace(tail=tail)
+        y = self.out(show(self, "output_gate", c) * convolved)
+        return cache.replace(tail=tail).advance(y, seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """It has no heads, so its channels are split."""
+        return {"inputs": -1, "conv": -1, "out.kernel": 0}
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         taps = self.conv.kernel.shape[0]

@@ -10,11 +10,14 @@ from jaxtyping import Array, Float
 from pydantic import NegativeFloat, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
+from jaxattn.layers.cache import cache_for
+from jaxattn.layers.capturing import show
 from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
 from jaxattn.layers.parts import (
     Channels,
     PerHead,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     head_size,
     join_heads,
@@ -23,10 +26,11 @@ from jaxattn.layers.parts import (
     validated,
 )
 from jaxattn.layers.recurrent_mixer import Decay, DecayInit, RecurrentCache, RecurrentMixer
-from jaxattn.layers.segments import cache_for, padding
+from jaxattn.layers.segments import padding
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.ops.backends import Backend
+from jaxattn.ops.heads import repeat_heads
 from jaxattn.ops.recurrence.api import LogDecay
 
 
@@ -135,7 +139,12 @@ class GatedDeltaNet(RecurrentMixer):
         out, state = self.recur(
             q, k, v, self._log_alpha(x), beta, scale=self.scale, segment_ids=segment_ids, state=cache.state
         )
-        return self.out(self._gated(join_heads(self.norm(out)), x)), RecurrentCache(state, tail)
+        y = self.out(self._gated(join_heads(self.norm(out)), x))
+        return cache.replace(state=state, tail=tail).advance(y, seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        check_devices_divide(devices, heads=self.heads)
+        return {"qkv": -1, "conv": -1, "beta": -1, "step": -1, "decay": 0, "gate": -1, "out.kernel": 0}
 
     def _split(self, qkv: Channels) -> tuple[PerHead, PerHead, PerHead]:
         keys = self.key_heads * self.head_dim
@@ -155,7 +164,7 @@ class GatedDeltaNet(RecurrentMixer):
         squared_length = jnp.square(k.astype(jnp.float32)).sum(-1)
         # A key that is far from length 1 was too near zero to be normalised, and needs no correction.
         squared_length = jnp.where(squared_length > 0.98, squared_length, 1)
-        return beta / jax.lax.stop_gradient(squared_length).repeat(self.heads // self.key_heads, axis=2)
+        return beta / repeat_heads(jax.lax.stop_gradient(squared_length), self.heads, like=beta)
 
     # The two gates. They are all that the other layers of this file change.
 
@@ -169,7 +178,7 @@ class GatedDeltaNet(RecurrentMixer):
         return log_alpha
 
     def _gated(self, out: Channels, x: Activations) -> Channels:
-        return out * getattr(jax.nn, self.gate_activation)(self.gate(x))
+        return out * show(self, "output_gate", getattr(jax.nn, self.gate_activation)(self.gate(x)))
 
 
 class DeltaNet(GatedDeltaNet):
@@ -253,7 +262,7 @@ class KimiDeltaAttention(GatedDeltaNet):
         return log_alpha
 
     def _gated(self, out: Channels, x: Activations) -> Channels:
-        return out * getattr(jax.nn, self.gate_activation)(self.gate(self.gate_down(x)))
+        return super()._gated(out, self.gate_down(x))
 
 
 def _unit(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:

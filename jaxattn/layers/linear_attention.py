@@ -10,10 +10,13 @@ from jaxtyping import Array, Float
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
+from jaxattn.layers.cache import cache_for
+from jaxattn.layers.capturing import show
 from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
 from jaxattn.layers.parts import (
     PerHead,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     head_size,
     join_heads,
@@ -22,7 +25,7 @@ from jaxattn.layers.parts import (
     validated,
 )
 from jaxattn.layers.recurrent_mixer import RecurrentCache, RecurrentMixer
-from jaxattn.layers.segments import cache_for, padding
+from jaxattn.layers.segments import padding
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.checks import check_shapes
@@ -80,7 +83,11 @@ class LinearAttention(RecurrentMixer):
     ) -> tuple[Activations, RecurrentCache]:
         cache = cache_for(x, cache)
         sums, state = self.recur(*self._qkv(x), segment_ids=padding(x, seq_lengths), state=cache.state)
-        return self._output(sums), cache._replace(state=state)
+        return cache.replace(state=state).advance(self._output(sums), seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        check_devices_divide(devices, heads=self.state_shape[0])
+        return {"qkv": -1, "out.kernel": 0}
 
     def _qkv(self, x: Activations) -> tuple[PerHead, PerHead, PerHead]:
         check_shapes(x=(x, "batch time width"))
@@ -159,7 +166,11 @@ class LightningAttention(RecurrentMixer):
     ) -> tuple[Activations, RecurrentCache]:
         cache = cache_for(x, cache)
         out, state = self.recur(*self._qkv_and_log_decay(x), segment_ids=padding(x, seq_lengths), state=cache.state)
-        return self._output(out, x), cache._replace(state=state)
+        return cache.replace(state=state).advance(self._output(out, x), seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        check_devices_divide(devices, heads=self.state_shape[0])
+        return {"qkv": -1, "gate": -1, "norm": -1, "out.kernel": 0}
 
     def rates(self) -> Float[Array, " heads"]:
         heads = self.state_shape[0]
@@ -173,7 +184,8 @@ class LightningAttention(RecurrentMixer):
         return q, k, v, log_decay
 
     def _output(self, out: PerHead, x: Activations) -> Activations:
-        return self.out(self.norm(join_heads(out)) * jax.nn.sigmoid(self.gate(x)))
+        gate = show(self, "output_gate", jax.nn.sigmoid(self.gate(x)))
+        return self.out(self.norm(join_heads(out)) * gate)
 
 
 def _phi(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

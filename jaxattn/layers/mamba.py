@@ -10,10 +10,13 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxattn.errors import InputError
+from jaxattn.layers.cache import cache_for
+from jaxattn.layers.capturing import show
 from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
 from jaxattn.layers.parts import (
     Channels,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     head_size,
     join_heads,
@@ -22,7 +25,7 @@ from jaxattn.layers.parts import (
     validated,
 )
 from jaxattn.layers.recurrent_mixer import Decay, DecayInit, RecurrentCache, RecurrentMixer
-from jaxattn.layers.segments import cache_for, padding
+from jaxattn.layers.segments import padding
 from jaxattn.layers.sequence_parallel import SequenceShard, State
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.ops.backends import Backend
@@ -98,7 +101,7 @@ class Mamba(RecurrentMixer):
         u, z = jnp.split(self.inputs(x), 2, axis=-1)
         u = jax.nn.silu(self.conv(u, segment_ids, shard))
         out, _ = self._state_space(u, segment_ids=segment_ids, shard=shard)
-        return self.out(out * jax.nn.silu(z))
+        return self._output(out, z)
 
     def extend(
         self, x: Activations, cache: RecurrentCache, seq_lengths: SeqLengths = None
@@ -107,7 +110,14 @@ class Mamba(RecurrentMixer):
         u, z = jnp.split(self.inputs(x), 2, axis=-1)
         u, tail = self.conv.extend(u, cache.tail, seq_lengths)
         out, state = self._state_space(jax.nn.silu(u), segment_ids=padding(x, seq_lengths), state=cache.state)
-        return self.out(out * jax.nn.silu(z)), RecurrentCache(state, tail)
+        return cache.replace(state=state, tail=tail).advance(self._output(out, z), seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """Each channel of `u` is a head."""
+        return {"inputs": -1, "conv": -1, "selection": 0, "step": -1, "decay": 0, "skip": 0, "out.kernel": 0}
+
+    def _output(self, out: Channels, z: Channels) -> Activations:
+        return self.out(out * show(self, "output_gate", jax.nn.silu(z)))
 
     def _state_space(self, u: Channels, **keywords: Any) -> tuple[Channels, State]:
         b, c, low_rank = jnp.split(self.selection(u), [self.state_dim, 2 * self.state_dim], axis=-1)
@@ -195,7 +205,7 @@ class Mamba2(RecurrentMixer):
         z, ubc, r = jnp.split(self.inputs(x), [self.inner, self.inner + self.mixed], axis=-1)
         ubc = jax.nn.silu(self.conv(ubc, segment_ids, shard))
         out, _ = self._state_space(ubc, r, segment_ids=segment_ids, shard=shard)
-        return self.out(self.norm(out * jax.nn.silu(z)))
+        return self._output(out, z)
 
     def extend(
         self, x: Activations, cache: RecurrentCache, seq_lengths: SeqLengths = None
@@ -204,12 +214,23 @@ class Mamba2(RecurrentMixer):
         z, ubc, r = jnp.split(self.inputs(x), [self.inner, self.inner + self.mixed], axis=-1)
         ubc, tail = self.conv.extend(ubc, cache.tail, seq_lengths)
         out, state = self._state_space(jax.nn.silu(ubc), r, segment_ids=padding(x, seq_lengths), state=cache.state)
-        return self.out(self.norm(out * jax.nn.silu(z))), RecurrentCache(state, tail)
+        return cache.replace(state=state, tail=tail).advance(self._output(out, z), seq_lengths)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        check_devices_divide(devices, heads=self.state_shape[0])
+        if self.norm.groups > 1:
+            check_devices_divide(devices, groups=self.norm.groups)
+        return {"inputs": -1, "conv": -1, "decay": 0, "skip": 0, "norm": 0, "out.kernel": 0}
+
+    def _output(self, out: Channels, z: Channels) -> Activations:
+        return self.out(self.norm(out * show(self, "output_gate", jax.nn.silu(z))))
 
     def _state_space(self, ubc: Channels, r: Channels, **keywords: Any) -> tuple[Channels, State]:
         _, state_dim, head_dim = self.state_shape
-        u = split_heads(ubc[..., : self.inner], head_dim)
-        b, c = jnp.split(split_heads(ubc[..., self.inner :], state_dim), 2, axis=2)
+        u, b, c = jnp.split(ubc, [self.inner, (self.inner + self.mixed) // 2], axis=-1)
+        u = split_heads(u, head_dim)
+        b = split_heads(b, state_dim)
+        c = split_heads(c, state_dim)
         dt, log_decay = self.decay(r)
         v = (dt[..., None] * u).astype(u.dtype)
         out, state = self.recur(c, b, v, log_decay, **keywords)

@@ -101,9 +101,19 @@ class Mixer(nnx.Module, abc.ABC):
             cache: From `init_cache` or the last call. It isn't changed; a new one is returned.
             seq_lengths: `[batch]`, how many tokens of `x` are real. They come first, and the rest are ignored.
 
-        Running past a KV cache's `max_length` raises an error, or under `jit` gives NaN.
+        Running past the cache's `max_length` raises an error, or under `jit` gives NaN. So does a cache whose `lengths`
+        were lowered, unless it `can_truncate`.
         """
         raise InputError(f"{type(self).__name__} can't decode: it has no extend")
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """Says how `shard_heads` splits the layer over so many devices.
+
+        Returns:
+            The axis that runs over heads, by a parameter's dotted path, or by an attribute for all the parameters in
+            it. Any other parameter stays whole.
+        """
+        raise InputError(f"{type(self).__name__} can't be split by heads: it has no head_axes")
 
     @abc.abstractmethod
     def forward_flops(self, lengths: Lengths) -> Flops:

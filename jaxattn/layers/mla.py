@@ -10,11 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxattn.layers.capturing import show
 from jaxattn.layers.kv_cache import KeysValues
 from jaxattn.layers.mixer import Activations, Flops, Lengths, SegmentIds
 from jaxattn.layers.parts import (
     PerHead,
     RMSNorm,
+    check_devices_divide,
     compute_dtype,
     head_size,
     join_heads,
@@ -129,12 +131,14 @@ class LatentAttention(SoftmaxMixer):
         shard: SequenceShard | None = None,
         shared: Shared | None = None,
     ) -> Activations:
+        self.show_attention(x, segment_ids, shard, shared)
         q, q_rope, latent, k_rope = self._compress(x, positions(segment_ids, x, shard))
         (latent, k_rope), layout = keys_in_reach((latent, k_rope), segment_ids, shard)
         k = split_heads(self.k_up(latent[:, :, 0]), self.head_dim)
         v = split_heads(self.v_up(latent[:, :, 0]), self.value_dim)
         q = jnp.concatenate([q, q_rope], axis=-1)
-        k = jnp.concatenate([k, k_rope.repeat(self.heads, axis=2)], axis=-1)
+        every_heads_k_rope = k_rope + jnp.zeros_like(k[..., :1])  # a mesh then splits it as it does k
+        k = jnp.concatenate([k, every_heads_k_rope], axis=-1)
         attended = self.attend(q, (k, v), backend=self.backend, **layout)
         return self._join(attended, x)
 
@@ -166,11 +170,16 @@ class LatentAttention(SoftmaxMixer):
     def _join(self, values: PerHead, x: Activations) -> Activations:
         joined = join_heads(values)
         if self.gate is not None:
-            joined = joined * jax.nn.sigmoid(self.gate(x))
+            joined = joined * show(self, "output_gate", jax.nn.sigmoid(self.gate(x)))
         return self.out(joined)
 
     def _by_head(self, up: nnx.Linear) -> Float[Array, "latent heads dim"]:
-        return up.kernel[...].astype(self.dtype).reshape(self.latent_dim, self.heads, -1)
+        return split_heads(up.kernel[...].astype(self.dtype), up.out_features // self.heads)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        """All heads share the latent, so every device has the whole cache."""
+        check_devices_divide(devices, heads=self.heads)
+        return {"q": -1, "k_up": -1, "v_up": -1, "gate": -1, "out.kernel": 0}
 
     def forward_flops(self, lengths: Lengths) -> Flops:
         """Counts the form of `__call__`, which builds every head's keys and values."""

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxattn.errors import InputError
 from jaxattn.layers.roles import ParamRole, describe_parameters
+from jaxattn.ops.sharding import device_count, sharding_on_mesh_of, spec_of
 
 PerHead = Float[Array, "batch time _ _"]  # heads, then their channels
 Channels = Float[Array, "batch time channels"]
@@ -35,6 +36,13 @@ def head_size(width: int, heads: int, head_dim: int | None) -> int:
     if head_dim is None and width % heads:
         raise InputError(f"heads={heads} doesn't divide the width of {width}; give head_dim")
     return head_dim or width // heads
+
+
+def check_devices_divide(devices: int, **counts: int) -> None:
+    """Raises unless so many devices can split each of these counts, such as `heads=8`."""
+    for name, count in counts.items():
+        if count % devices:
+            raise InputError(f"{devices} devices can't split {name}={count}")
 
 
 def normal(
@@ -65,8 +73,18 @@ def projection(
         dtype=dtype,
         precision=_precision(dtype),
         kernel_init=functools.partial(normal, variance**0.5),
+        dot_general=_dot_general,
         rngs=rngs,
     )
+
+
+def _dot_general(
+    x: Array, kernel: Array, dimensions: jax.lax.DotDimensionNumbers, *, out_sharding: Any = None, **keywords: Any
+) -> Array:
+    """Where a mesh splits the channels that are summed, JAX must be told that every device gets the whole sum."""
+    if out_sharding is None and spec_of(kernel)[0] and spec_of(x)[-1]:
+        out_sharding = sharding_on_mesh_of(x, *spec_of(x)[:-1])
+    return jax.lax.dot_general(x, kernel, dimensions, out_sharding=out_sharding, **keywords)
 
 
 def grouped_projection(groups: int, inputs: int, outputs: int, *, dtype: jnp.dtype, rngs: nnx.Rngs) -> nnx.Einsum:
@@ -91,8 +109,13 @@ def projection_flops(module: nnx.Module) -> int:
     return sum(2 * parameter.size for parameter in parameters if ParamRole.MATRIX in parameter.role)
 
 
-def split_heads(x: Channels, head_dim: int) -> PerHead:
-    return x.reshape(*x.shape[:2], -1, head_dim)
+def split_heads(x: Float[Array, "*leading channels"], head_dim: int) -> Float[Array, "*leading heads dim"]:
+    """Cuts the last axis into heads. If a mesh splits it, they stay split, unless there are too few for that."""
+    heads = x.shape[-1] // head_dim
+    *leading_axes, channel_axes = spec_of(x)
+    head_axes = None if heads % device_count(x, -1) else channel_axes
+    sharding = sharding_on_mesh_of(x, *leading_axes, head_axes, None)
+    return jnp.reshape(x, (*x.shape[:-1], heads, head_dim), out_sharding=sharding)
 
 
 def join_heads(x: PerHead) -> Channels:
@@ -121,6 +144,8 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.full(features, 1 - self.offset, jnp.float32))
 
     def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... features"]:
-        grouped = x.reshape(*x.shape[:-1], self.groups, -1)
-        unit = unit_rms(grouped, self.eps).reshape(x.shape)
+        if self.groups == 1:
+            unit = unit_rms(x, self.eps)
+        else:
+            unit = unit_rms(split_heads(x, x.shape[-1] // self.groups), self.eps).reshape(x.shape)
         return (unit * (self.offset + self.scale[...])).astype(self.dtype)

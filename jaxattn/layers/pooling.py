@@ -9,7 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxattn import ops
-from jaxattn.layers.kv_cache import Real, write
+from jaxattn.layers.cache import Real
+from jaxattn.layers.kv_cache import write
 from jaxattn.layers.mixer import SegmentIds
 from jaxattn.layers.parts import Channels, RMSNorm
 from jaxattn.layers.roles import ParamRole

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from jaxattn import ops
+from jaxattn.layers.cache import BaseCache
+from jaxattn.layers.capturing import show
 from jaxattn.layers.mixer import Flops, Lengths, Mixer, SegmentIds
 from jaxattn.layers.parts import PerHead, projection_flops
 from jaxattn.layers.roles import ParamRole
@@ -27,7 +29,9 @@ DecayInit = Literal["mamba", "spread"]
 _MEMORIES = 16, 1024  # the tokens in which the fastest and the slowest of spread heads fade to 1/e
 
 
-class RecurrentCache(NamedTuple):
+class RecurrentCache(BaseCache):
+    """Holds what a recurrent layer keeps in order to decode. Its size doesn't depend on the length."""
+
     state: State
     tail: Tail  # empty in a layer without a convolution
 
@@ -59,6 +63,10 @@ class RecurrentMixer(Mixer):
         scale: float = 1,
     ) -> tuple[PerHead, State]:
         """Runs `ops.delta_rule`, or without `beta`, `ops.linear_attention`. With a `shard`, it spans the devices."""
+        if log_decay is not None:
+            show(self, "log_decay", log_decay)
+        if beta is not None:
+            show(self, "write_gate", beta)
         if v.dtype == jnp.float16:
             # An output sums over the whole past, and can pass float16's 65,504 before the layer has normalised it.
             q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
@@ -88,7 +96,7 @@ class RecurrentMixer(Mixer):
         check_count("batch", batch)
         state = jnp.zeros((batch, *self.state_shape), jnp.float32)
         tail = jnp.zeros((batch, *self._tail_shape), self.dtype)
-        return RecurrentCache(state, tail)
+        return RecurrentCache.empty(batch, max_length=None, state=state, tail=tail)
 
     def forward_flops(self, lengths: Lengths) -> Flops:
         earlier_taps, channels = self._tail_shape

@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 from pydantic import Field
@@ -11,6 +10,7 @@ from jaxattn.layers.mixer import Activations, SegmentIds, SeqLengths
 from jaxattn.layers.sequence_parallel import SequenceShard
 from jaxattn.ops import documents
 from jaxattn.ops.checks import check_integers, check_shapes
+from jaxattn.ops.sharding import sharding_on_mesh_of, spec_of
 
 Positions = Int[Array, "#batch time"]
 # A number of tokens that positions, which are int32, are divided by.
@@ -47,22 +47,9 @@ def padding(x: Activations, seq_lengths: SeqLengths = None) -> Int[Array, "batch
         [[0, 0, 0], [0, -1, -1]]
     """
     check_shapes(x=(x, "batch time width"), seq_lengths=(seq_lengths, "batch"))
-    segment_ids = jnp.zeros_like(x[..., 0], jnp.int32)  # made from x, so that it is sharded as x is
+    segment_ids = jnp.zeros(x.shape[:2], jnp.int32, out_sharding=sharding_on_mesh_of(x, *spec_of(x)[:2]))
     if seq_lengths is None:
         return segment_ids
     check_integers("seq_lengths", jnp.asarray(seq_lengths))
     is_real = jnp.arange(x.shape[1]) < jnp.asarray(seq_lengths)[:, None]
     return jnp.where(is_real, segment_ids, -1)
-
-
-def cache_for[Cache](x: Activations, cache: Cache) -> Cache:
-    """Checks that the cache has the batch of `x`. On a mesh with explicit axes, shards it as that batch is."""
-    check_shapes(x=(x, "batch time width"))
-    batch = len(jax.tree.leaves(cache)[0])
-    if batch != len(x):
-        raise ValueError(f"the cache is for batch = {batch}, but x has {len(x)}")
-    sharding = jax.typeof(x).sharding
-    batch_axis = sharding.spec[0]
-    if not batch_axis:
-        return cache
-    return jax.sharding.reshard(cache, sharding.update(spec=jax.P(batch_axis)))

@@ -11,6 +11,7 @@ from jaxattn.layers.parts import Channels
 from jaxattn.layers.roles import ParamRole
 from jaxattn.layers.segments import padding, positions
 from jaxattn.layers.sequence_parallel import SequenceShard
+from jaxattn.ops.sharding import sharded_like
 
 # The last inputs, which the next token's filter still covers.
 Tail = Float[Array, "batch taps-1 channels"]
@@ -42,7 +43,7 @@ class ShortConvolution(nnx.Module):
     def extend(self, x: Channels, tail: Tail, seq_lengths: SeqLengths = None) -> tuple[Channels, Tail]:
         """Returns the output for the next tokens, and the new tail, which ends at each sequence's last real token."""
         reach = self.tail_shape[0]
-        joined = jnp.concatenate([tail, x], axis=1)
+        joined = jnp.concatenate([sharded_like(tail, x), x], axis=1)
         real_tokens = (padding(x, seq_lengths) >= 0).sum(1, keepdims=True)
         tail_indices = real_tokens + jnp.arange(reach)
         return self._filter(joined, reach), jnp.take_along_axis(joined, tail_indices[..., None], axis=1)

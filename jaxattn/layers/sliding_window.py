@@ -12,7 +12,8 @@ from pydantic import Field, PositiveInt
 from jaxattn import ops
 from jaxattn.errors import InputError
 from jaxattn.layers.attention import Attention
-from jaxattn.layers.kv_cache import CacheUpdate, KeysValues, KVCache, Real, write
+from jaxattn.layers.cache import Real
+from jaxattn.layers.kv_cache import CacheUpdate, KeysValues, KVCache, write
 from jaxattn.layers.mask import Mask
 from jaxattn.layers.mixer import Activations, Flops, Lengths, SegmentIds
 from jaxattn.layers.mla import LatentAttention
@@ -22,7 +23,8 @@ from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
 from jaxattn.layers.sharing import Shared
 from jaxattn.layers.softmax_mixer import MatrixRows, Queries, SoftmaxMixer, Variant
 from jaxattn.ops.attention.call import Pattern
-from jaxattn.ops.blocks import contract
+from jaxattn.ops.heads import contract_by_key_head
+from jaxattn.ops.sharding import sharded_like
 from jaxattn.ops.softmax import Partial, masked_softmax, merged
 
 # It is compared with positions, which are int32.
@@ -232,7 +234,7 @@ def init_ring(layer: WindowLayer, batch: int, max_length: int) -> KVCache:
     ring_slots = min(slots, layer.mask.window)
     ring = layer.empty_kv(batch, ring_slots)
     lasting = layer.empty_kv(batch, slots - ring_slots) if slots > ring_slots else ()
-    return KVCache(ring, lasting, jnp.zeros(batch, jnp.int32), limit)
+    return KVCache.empty(batch, limit, kv=ring, extra=lasting)
 
 
 def write_ring(cache: KVCache, new_kv: KeysValues, positions: Positions, real: Real) -> KVCache:
@@ -240,7 +242,7 @@ def write_ring(cache: KVCache, new_kv: KeysValues, positions: Positions, real: R
     slots = cache.kv[0].shape[1]
     new_lengths = cache.lengths[:, None] + real.sum(1, keepdims=True)
     stays_in_ring = positions >= new_lengths - slots
-    return dataclasses.replace(cache, kv=write(cache.kv, new_kv, positions % slots, real & stays_in_ring))
+    return cache.replace(kv=write(cache.kv, new_kv, positions % slots, real & stays_in_ring))
 
 
 def _write_ring_and_lasting(
@@ -251,7 +253,7 @@ def _write_ring_and_lasting(
         return cache
     lasting_slots = mask.lasting(positions)
     is_lasting = mask.lasting(positions + 1) > lasting_slots
-    return dataclasses.replace(cache, extra=write(cache.extra, new_kv, lasting_slots, real & is_lasting))
+    return cache.replace(extra=write(cache.extra, new_kv, lasting_slots, real & is_lasting))
 
 
 def _attend_to_ring_and_lasting(layer: WindowLayer, q: PerHead, update: CacheUpdate, x: Activations) -> PerHead:
@@ -274,7 +276,7 @@ def attend_to_ring(layer: SoftmaxMixer, q: PerHead, update: CacheUpdate, window:
     ring_positions = cache.lengths[:, None] - slots + jnp.arange(slots)
     kv = []
     for ring, new in zip(cache.kv, update.new_kv, strict=True):
-        oldest_first = jax.vmap(lambda tokens, order: tokens[order])(ring, ring_positions % slots)
+        oldest_first = jax.vmap(lambda tokens, order: tokens[order])(sharded_like(ring, new), ring_positions % slots)
         kv.append(jnp.concatenate([oldest_first, new], axis=1))
     is_filled = jnp.concatenate([ring_positions >= 0, update.real], axis=1)
     segment_ids = jnp.where(is_filled, 0, -1)
@@ -285,15 +287,14 @@ def _attend_to_lasting(layer: WindowLayer, q: PerHead, lasting: KeysValues, posi
     """Attends to the lasting tokens that have left each query's window."""
     k = lasting[0]
     v = lasting[-1]
-    _, slots, kv_heads, _ = v.shape
+    slots = v.shape[1]
     counts = layer.mask.lasting(positions + 1 - layer.mask.window)
     if q.shape[1] == 1:  # the op skips the empty slots, but can't give several queries each a count of its own
         last_slot = counts[:, 0] - 1
         return ops.attention(q, k, v, q_offset=last_slot, scale=layer.scale, softcap=layer.softcap, return_lse=True)
     beyond_window = jnp.arange(slots) < counts[..., None]
     weights, lse = masked_softmax(layer.scores(q, k), beyond_window[:, :, None])
-    by_kv_head = weights.astype(v.dtype).reshape(*q.shape[:2], kv_heads, -1, slots)
-    return contract("btngs,bsnd->btngd", by_kv_head, v).reshape(q.shape), lse
+    return contract_by_key_head("btngs,bsnd->btngd", weights.astype(v.dtype), v), lse
 
 
 def _merged(near: Partial, far: Partial) -> PerHead:

@@ -1,7 +1,6 @@
 """What the layers with a softmax have in common: their KV cache, their cost, and probes of their weights."""
 
 import abc
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -12,17 +11,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxattn import ops
-from jaxattn.layers.kv_cache import CacheUpdate, KeysValues, KVCache, Real, write
+from jaxattn.layers.cache import Real, cache_for
+from jaxattn.layers.capturing import AttentionWeights, captured_types
+from jaxattn.layers.kv_cache import CacheUpdate, KeysValues, KVCache, write
 from jaxattn.layers.mask import Mask
 from jaxattn.layers.mixer import Activations, AuxLosses, Flops, Lengths, Mixer, Phase, SegmentIds, SeqLengths
 from jaxattn.layers.parts import PerHead, projection_flops
-from jaxattn.layers.segments import Positions, cache_for, positions
+from jaxattn.layers.segments import Positions, padding, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
 from jaxattn.layers.sharing import Shared, SharedPart, follow
 from jaxattn.ops.backends import Backend
-from jaxattn.ops.blocks import contract, from_blocks, to_blocks
+from jaxattn.ops.blocks import from_blocks, to_blocks
 from jaxattn.ops.checks import check_count
 from jaxattn.ops.documents import Past, past_of_queries
+from jaxattn.ops.heads import contract_by_key_head
 from jaxattn.ops.softmax import capped, masked_softmax
 
 Queries = Int[Array, " queries"]
@@ -108,6 +110,7 @@ class SoftmaxMixer(Mixer):
         shared: Shared | None = None,
     ) -> tuple[Activations, AuxLosses, Shared]:
         """Returns what `with_losses` does, and what a later layer can follow. That layer takes it as `shared`."""
+        self.show_attention(x, segment_ids, shard, shared)
         q, kv = self.project_or_follow(x, positions(segment_ids, x, shard), shared)
         attended = self.attend_to_sequences(q, kv, x, segment_ids, shard)
         return self.output(attended, x), {}, self.kv_to_share(kv)
@@ -144,7 +147,7 @@ class SoftmaxMixer(Mixer):
     def init_cache(self, batch: int, max_length: int) -> KVCache:
         limit = self.cache_limit(batch, max_length)
         kv = self.empty_kv(batch, self.mask.cached(max_length))
-        return KVCache(kv, (), jnp.zeros(batch, jnp.int32), limit)
+        return KVCache.empty(batch, limit, can_truncate=True, kv=kv, extra=())
 
     def cache_limit(self, batch: int, max_length: int) -> int | None:
         """Checks the arguments of `init_cache`, and returns `max_length`, or None if the cache has stopped growing."""
@@ -170,7 +173,7 @@ class SoftmaxMixer(Mixer):
         """Returns what `extend` does, and what a later layer's `extend` can follow for the same tokens."""
         q, update, cache = self.write_or_follow(x, cache, seq_lengths, shared)
         attended = self.attend_to_cache(q, update, x)
-        y, cache = cache.advance(self.output(attended, x), update.real)
+        y, cache = cache.advance(self.output(attended, x), seq_lengths)
         return y, cache, self.kv_to_share(update)
 
     def write_or_follow(
@@ -178,7 +181,8 @@ class SoftmaxMixer(Mixer):
     ) -> tuple[PerHead, CacheUpdate, KVCache]:
         """Returns the next tokens' queries, the update of the cache that they read, and this layer's own cache."""
         cache = cache_for(x, cache)
-        token_positions, real = cache.place(x, seq_lengths)
+        token_positions = cache.lengths[:, None] + jnp.arange(x.shape[1])
+        real = padding(x, seq_lengths) >= 0
         q, new_kv = self.project(x, token_positions)
         if self.shared_kv:
             return q, follow(shared, "kv", self._kv_layout(decoding=True)), cache
@@ -187,7 +191,7 @@ class SoftmaxMixer(Mixer):
 
     def write(self, cache: KVCache, new_kv: KeysValues, positions: Positions, real: Real) -> KVCache:
         """Returns the cache with the real tokens' keys and values in it."""
-        return dataclasses.replace(cache, kv=write(cache.kv, new_kv, positions, real))
+        return cache.replace(kv=write(cache.kv, new_kv, positions, real))
 
     def attend_to_cache(self, q: PerHead, update: CacheUpdate, x: Activations) -> PerHead:
         return self.attend(q, update.after.kv, q_offset=update.before.lengths)
@@ -214,6 +218,15 @@ class SoftmaxMixer(Mixer):
         return sum(math.prod(shape) for shape in self.kv_shapes)
 
     # Probes.
+
+    def show_attention(
+        self, x: Activations, segment_ids: SegmentIds, shard: SequenceShard | None, shared: Shared | None
+    ) -> None:
+        """Computes each head's attention and sows it, if `nnx.capture` asks for `AttentionWeights`."""
+        if AttentionWeights not in captured_types(self) or shard is not None:
+            return
+        rows = self.head_rows(x, segment_ids, shared, with_sinks=True)
+        self.sow(AttentionWeights, "attention_weights", rows(jnp.arange(x.shape[1])).swapaxes(1, 2))
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         return self.mask.picture(length)
@@ -279,10 +292,8 @@ class SoftmaxMixer(Mixer):
         return lambda queries: self.scores(q[:, queries], kv[0])
 
     def scores(self, q: PerHead, k: PerHead) -> Float[Array, "batch time heads keys"]:
-        batch, length, heads, dim = q.shape
-        by_kv_head = q.reshape(batch, length, k.shape[2], -1, dim)
-        products = contract("btngd,bsnd->btngs", by_kv_head, k)
-        return capped(self.scale * products, self.softcap).reshape(batch, length, heads, -1)
+        products = contract_by_key_head("btngd,bsnd->btngs", q, k)
+        return capped(self.scale * products, self.softcap)
 
 
 def map_queries(rows: MatrixRows, queries: Queries) -> Shaped[Array, "batch queries ..."]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn import ops
 from jaxattn.errors import InputError
+from jaxattn.layers.capturing import show
 from jaxattn.layers.indexer import HeadWeights
 from jaxattn.layers.kv_cache import KeysValues, KVCache
 from jaxattn.layers.mask import Mask
@@ -111,6 +112,8 @@ def sparse_pass(
     if choice.indices is None:
         attended, lse = _attend_to_all(layer, q, kv, window=mask.window, **layout)
     else:
+        show(layer, "choice", choice.indices)
+        layer.show_attention(x, segment_ids, shard, shared)
         attended, lse = _attend_to_chosen(layer, q, kv, choice.indices, layout.get("q_offset"), backend)
     y = layer.output(attended, x)
     to_share = layer.kv_to_share(own_kv) | {"choice": SharedPart(choice, _layout_in_pass(mask, phase))}
@@ -173,10 +176,12 @@ def _with_unfinished_block(
 
 def with_index_cache(layer: "SparseLayer", cache: KVCache, max_length: int) -> KVCache:
     """Returns the empty cache with room for the indexer's keys, in `extra`."""
+    # A block's key is pooled from the last few tokens' features, which are kept only until the next tokens come.
+    cache = cache.replace(can_truncate=layer.mask.block == 1)
     if layer.indexer is None:
         return cache
     index_cache = layer.indexer.pooling.init_cache(len(cache.lengths), max_length, layer.dtype)
-    return dataclasses.replace(cache, extra=(index_cache,))
+    return cache.replace(extra=(index_cache,))
 
 
 def extend_sparse(
@@ -189,11 +194,12 @@ def extend_sparse(
     else:
         index_q, features, index_w = layer.indexer(x, layer.low_rank_query(x), update.positions)
         index_cache = layer.indexer.pooling.extend(features, cache.extra[0], cache.lengths, update.real)
-        cache = dataclasses.replace(cache, extra=(index_cache,))
+        cache = cache.replace(extra=(index_cache,))
         indices = _select(layer.mask, index_q, index_cache.keys, index_w, q_offset=cache.lengths)
         indices = _with_unfinished_block(indices, layer.mask.block, update.positions, update.positions, update.real)
+    show(layer, "choice", indices)
     attended, _ = _attend_to_chosen(layer, q, update.after.kv, indices, cache.lengths, "auto")
-    y, cache = cache.advance(layer.output(attended, x), update.real)
+    y, cache = cache.advance(layer.output(attended, x), seq_lengths)
     return y, cache, layer.kv_to_share(update) | {"choice": SharedPart(indices, layout)}
 
 

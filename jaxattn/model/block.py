@@ -13,6 +13,7 @@ from jaxattn.config.mixers import build_mixer, owner_names
 from jaxattn.config.model import ModelConfig
 from jaxattn.errors import InputError
 from jaxattn.layers import declarations
+from jaxattn.layers.capturing import SownScalars, call_and_collect, captured_types, show
 from jaxattn.layers.mixer import MIXERS, Activations, AuxLosses, Phase, SegmentIds, SeqLengths
 from jaxattn.layers.parts import RMSNorm
 from jaxattn.layers.roles import has_auxiliary_weights
@@ -41,6 +42,15 @@ class MixerInput(NamedTuple):
 
     x: Activations
     shared: Shared  # empty unless the mixer is a follower
+
+
+class Mixed(NamedTuple):
+    """What a block gets from its mixer."""
+
+    output: Activations
+    losses: AuxLosses
+    sown: SownScalars
+    shared: SharedByName  # by this block and the earlier ones
 
 
 class Block(nnx.Module):
@@ -85,34 +95,36 @@ class Block(nnx.Module):
 
     def __call__(
         self, stream: Stream, segment_ids: SegmentIds, phase: Phase, shard: SequenceShard | None = None
-    ) -> tuple[Stream, AuxLosses]:
+    ) -> tuple[Stream, AuxLosses, SownScalars]:
         normed = self.before_mixer(stream.x, segment_ids, shard)
-        mixed, losses, shared = self.mix(normed, stream.shared, segment_ids, phase, shard)
-        return self.after_mixer(stream._replace(shared=shared), mixed), losses
+        mixed = self.mix(normed, stream.shared, segment_ids, phase, shard)
+        return self.after_mixer(stream._replace(shared=mixed.shared), mixed.output), mixed.losses, mixed.sown
 
     def mix(
         self, x: Activations, shared: SharedByName, segment_ids: SegmentIds, phase: Phase, shard: SequenceShard | None
-    ) -> tuple[Activations, AuxLosses, SharedByName]:
-        """Returns the mixer's output and losses for its input `x`, and what has been shared up to and by this block."""
-        mixer: Any = self.mixer
+    ) -> Mixed:
+        """Calls the mixer on its input `x`."""
+        mixer = self.mixer
         followed = self.followed(shared)
-        if has_auxiliary_weights(mixer) or "choice" in followed:
+        teaches_an_indexer = has_auxiliary_weights(mixer) or "choice" in followed
+        if teaches_an_indexer and not captured_types(mixer):  # what a copy of the mixer sows would be lost
             # No other layer waits for an indexer's gradients, so XLA would leave them for last, and keep what they
             # need of every layer until then. In the backward pass, this ties them to the input's gradient.
             mixer, followed, x = jax.lax.optimization_barrier((mixer, followed, x))
-        arrays_before = jax.tree.leaves(mixer)
-        if followed or self.shares_as:
-            mixed, losses, to_share = mixer.call_and_share(x, segment_ids, phase, shard, followed)
-            shared = self.with_shared(shared, to_share)
-        elif shard is None:
-            mixed, losses = mixer.with_losses(x, segment_ids, phase)
-        elif mixer.splits_time:
-            mixed, losses = mixer.with_losses(x, segment_ids, phase, shard=shard)
-        else:
-            of_whole_sequences = mixer.with_losses(shard.whole(x), shard.segment_ids, phase)
-            mixed, losses = shard.own(of_whole_sequences)
-        declarations.check_unchanged(mixer, arrays_before)
-        return mixed, losses, shared
+
+        def call(mixer: Any) -> tuple[Activations, AuxLosses, Shared]:
+            if followed or self.shares_as:
+                return mixer.call_and_share(x, segment_ids, phase, shard, followed)
+            if shard is None:
+                output, losses = mixer.with_losses(x, segment_ids, phase)
+            elif mixer.splits_time:
+                output, losses = mixer.with_losses(x, segment_ids, phase, shard=shard)
+            else:
+                output, losses = shard.own(mixer.with_losses(shard.whole(x), shard.segment_ids, phase))
+            return output, losses, {}
+
+        (output, losses, to_share), sown = call_and_collect(call, mixer)
+        return Mixed(output, losses, sown, self.with_shared(shared, to_share))
 
     def followed(self, shared: SharedByName) -> Shared:
         """Returns the parts that the mixer takes from its owners. It is empty unless the mixer is a follower."""
@@ -129,17 +141,19 @@ class Block(nnx.Module):
         return cache, jnp.zeros((batch, *self.canon.tail_shape), self.dtype)
 
     def extend(self, stream: Stream, cache: PyTree, seq_lengths: SeqLengths) -> tuple[Stream, PyTree]:
-        mixer: Any = self.mixer
         normed = self._read(stream.x, self.mixer_norm)
         if self.canon is not None:
             cache, tail = cache
             convolved, tail = self.canon.extend(normed, tail, seq_lengths)
             normed = normed + convolved
-        if self.owners or self.shares_as:
-            mixed, cache, to_share = mixer.extend_and_share(normed, cache, seq_lengths, self.followed(stream.shared))
-            stream = stream._replace(shared=self.with_shared(stream.shared, to_share))
-        else:
-            mixed, cache = mixer.extend(normed, cache, seq_lengths)
+
+        def call(mixer: Any) -> tuple[Activations, PyTree, Shared]:
+            if self.owners or self.shares_as:
+                return mixer.extend_and_share(normed, cache, seq_lengths, self.followed(stream.shared))
+            return *mixer.extend(normed, cache, seq_lengths), {}
+
+        (mixed, cache, to_share), _ = call_and_collect(call, self.mixer)
+        stream = stream._replace(shared=self.with_shared(stream.shared, to_share))
         return self.after_mixer(stream, mixed), cache if self.canon is None else (cache, tail)
 
     def before_mixer(self, x: Residual, segment_ids: SegmentIds, shard: SequenceShard | None = None) -> Activations:
@@ -160,7 +174,7 @@ class Block(nnx.Module):
             x = x + self.layer_embedding(x, stream.token_inputs)
         if self.stream_scale is not None:
             x = x * self.stream_scale[...]
-        return stream._replace(x=x)
+        return stream._replace(x=show(self, "hidden", x))
 
     def _read(self, x: Residual, norm: RMSNorm | GatedResidual | None) -> Activations:
         return norm(x) if norm else x.astype(self.dtype)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxattn.config.mixers import knows_its_layer
 from jaxattn.config.model import ModelConfig
 from jaxattn.errors import InputError
-from jaxattn.layers.kv_cache import check_room
+from jaxattn.layers.cache import BaseCache
+from jaxattn.layers.capturing import SownScalars, captured_types
 from jaxattn.layers.mixer import Activations, AuxLosses, Mixer, Phase, SegmentIds
 from jaxattn.layers.parts import RMSNorm, normal
 from jaxattn.layers.roles import LARGE_WEIGHTS, ParamRole, describe_parameters, dotted
@@ -36,14 +37,18 @@ Logits = Float[Array, "batch time vocab"]
 _ENDLESS = 1 << 40
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """What a model keeps between the calls of `extend`."""
+class Cache(BaseCache):
+    """What a model keeps between the calls of `extend`. It `can_truncate` if the cache of every layer can."""
 
-    lengths: Int[Array, " batch"]  # the tokens that each sequence has seen, however few of them a layer keeps
     layers: tuple[PyTree, ...]
-    max_length: int | None = dataclasses.field(metadata={"static": True})  # None is no limit
+
+
+class ForwardPass(NamedTuple):
+    """The results of a model's blocks."""
+
+    hidden: Activations  # what the head reads
+    losses: AuxLosses  # for each token, summed over layers
+    sown: list[SownScalars]  # for each layer
 
 
 @jax.tree_util.register_dataclass
@@ -97,9 +102,9 @@ class Model(nnx.Module):
         """Returns the float32 logits of each token's successor."""
         if segment_ids is not None:
             segment_ids = jnp.asarray(segment_ids)
-        return _logits(self, jnp.asarray(tokens), segment_ids)
+        return _unless_capturing(self, _logits)(self, jnp.asarray(tokens), segment_ids)
 
-    def hidden(
+    def forward(
         self,
         tokens: Int[ArrayLike, "batch time"],
         segment_ids: Int[ArrayLike, "batch time"] | None = None,
@@ -107,8 +112,8 @@ class Model(nnx.Module):
         phase: Phase = "train",
         remat: bool = False,
         shard: SequenceShard | None = None,
-    ) -> tuple[Activations, AuxLosses]:
-        """Returns what the head reads, and each auxiliary loss for each token, summed over layers.
+    ) -> ForwardPass:
+        """Runs all of the model but its head.
 
         With a `shard`, the arguments are whole sequences, and the results are this device's part of them.
         """
@@ -119,18 +124,22 @@ class Model(nnx.Module):
         if shard:
             tokens, segment_ids = shard.own((tokens, segment_ids))
         run_block = functools.partial(Block.__call__, segment_ids=segment_ids, phase=phase, shard=shard)
-        apply = jax.jit(jax.checkpoint(run_block) if remat else run_block)  # so that alike blocks are traced only once
+        apply: Callable[..., tuple[Stream, AuxLosses, SownScalars]] = run_block
+        if not captured_types(self):  # a transform calls a copy of the block, and what that sows would be lost
+            apply = jax.jit(jax.checkpoint(run_block) if remat else run_block)  # alike blocks are traced only once
 
         stream = self.embed(tokens, segment_ids)
         totals: AuxLosses = {}
+        sown_by_layer = []
         for block in self.blocks:
-            stream, losses = apply(block, stream)
+            stream, losses, sown = apply(block, stream)
+            sown_by_layer.append(sown)
             if losses:  # or XLA would leave them for last, and keep their inputs until then
                 x, losses = jax.lax.optimization_barrier((stream.x, losses))
                 stream = stream._replace(x=x)
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss
-        return self.norm(stream.x), totals
+        return ForwardPass(self.norm(stream.x), totals, sown_by_layer)
 
     def mixer_inputs(self, batches: Sequence[Batch]) -> Iterator[list[MixerInput]]:
         """Yields, layer by layer, what the mixer gets for each batch. A layer runs only when the next is asked for."""
@@ -172,7 +181,9 @@ class Model(nnx.Module):
         check_count("batch", batch)
         check_count("max_length", max_length)
         layers = tuple(block.init_cache(batch, max_length) for block in self.blocks)
-        return Cache(jnp.zeros(batch, jnp.int32), layers, max_length if self.cache_grows(max_length) else None)
+        limit = max_length if self.cache_grows(max_length) else None
+        can_truncate = all(isinstance(layer, BaseCache) and layer.can_truncate for layer in layers)
+        return Cache.empty(batch, limit, can_truncate, layers=layers)
 
     def cache_grows(self, beyond: int = _ENDLESS // 2) -> bool:
         """Says whether some layer's cache is larger for more tokens than `beyond`, by default more than any window."""
@@ -191,15 +202,16 @@ class Model(nnx.Module):
             mask: Marks the real tokens. The others, wherever they are, change nothing and get logits of zero.
             last_only: Only the logits of each sequence's last real token, with a time axis of one.
 
-        Running past the cache's `max_length` raises, or under `jit` gives NaN logits.
+        Running past the cache's `max_length` raises, or under `jit` gives NaN logits. So does a cache whose `lengths`
+        were lowered, unless it `can_truncate`.
         """
         tokens = jnp.asarray(tokens)
         real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
         check_shapes(tokens=(tokens, "batch time"), mask=(real, "batch time"), cache=(cache.lengths, "batch"))
         if len(cache.layers) != len(self.blocks):
             raise InputError(f"the cache has {len(cache.layers)} layers, but the model has {len(self.blocks)}")
-        check_room(cache.lengths + real.sum(1), cache.max_length)
-        return _extend(self, tokens, cache, real, last_only)
+        cache.check_next(real.sum(1))
+        return _unless_capturing(self, _extend)(self, tokens, cache, real, last_only)
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -276,6 +288,11 @@ def _blocks_as_copies(config: ModelConfig, rngs: nnx.Rngs) -> list[Block]:
     return blocks
 
 
+def _unless_capturing(model: Model, jitted: Any) -> Callable[..., Any]:
+    """Returns the jitted function, or during `nnx.capture` the plain one, since `jax.jit` calls a copy of the model."""
+    return jitted.__wrapped__ if captured_types(model) else jitted
+
+
 @jax.jit
 def through_block(block: Block, stream: Stream, segment_ids: SegmentIds) -> Stream:
     return block(stream, segment_ids, "inference")[0]
@@ -283,8 +300,7 @@ def through_block(block: Block, stream: Stream, segment_ids: SegmentIds) -> Stre
 
 @jax.jit
 def _logits(model: Model, tokens: Int[Array, "batch time"], segment_ids: Int[Array, "batch time"] | None) -> Logits:
-    hidden, _ = model.hidden(tokens, segment_ids, phase="inference")
-    return model.logits(hidden)
+    return model.logits(model.forward(tokens, segment_ids, phase="inference").hidden)
 
 
 @functools.partial(jax.jit, static_argnames="last_only")
@@ -300,18 +316,18 @@ def _extend(
     tokens = tokens[sequences, jnp.argsort(~real, axis=1, stable=True)]
 
     stream = model.embed(tokens, padding(tokens[..., None], counts_that_fit))
-    extend_block = jax.jit(functools.partial(Block.extend, seq_lengths=counts_that_fit))
+    extend_block = _unless_capturing(model, jax.jit(functools.partial(Block.extend, seq_lengths=counts_that_fit)))
     layer_caches = []
     for block, layer_cache in zip(model.blocks, cache.layers, strict=True):
+        if cache.can_truncate:  # the caller may have lowered the model's lengths
+            layer_cache = layer_cache.replace(lengths=jnp.minimum(layer_cache.lengths, cache.lengths))
         stream, layer_cache = extend_block(block, stream, layer_cache)
         layer_caches.append(layer_cache)
 
     # Where the tokens whose logits are wanted have been moved to.
     moved_to = counts[:, None] - 1 if last_only else real.cumsum(1) - 1
     logits = model.logits(model.norm(stream.x[sequences, moved_to]))
-    if cache.max_length is not None:
-        found_room = cache.lengths[:, None] + moved_to < cache.max_length
-        logits = jnp.where(found_room[..., None], logits, jnp.nan)
+    logits = jnp.where(cache.can_serve(moved_to)[..., None], logits, jnp.nan)
     has_logits = moved_to >= 0 if last_only else real
     logits = jnp.where(has_logits[..., None], logits, 0)
-    return logits, Cache(cache.lengths + counts, tuple(layer_caches), cache.max_length)
+    return logits, cache.replace(layers=tuple(layer_caches)).counting(counts)

@@ -18,6 +18,8 @@ _MOST_TOKENS = 4096
 # What a step's log already holds. A layer's loss of such a name would take its place.
 _OF_THE_TRAINER = {"loss", "step", "tokens", "flops", "seconds", "learning_rate", "phase", "stage"}
 _OF_THE_TRAINER |= {"gradient_norm", "aux_gradient_norm", "weight_norm"}
+# The start of the log's names for what layers sow, which is no part of the objective.
+SOWN = "sown/"
 Tokens = Int[Array, "batch time"]
 Flags = Bool[Array, "batch time"]
 Scalar = Float[Array, ""]
@@ -43,20 +45,27 @@ def token_scores(model: Model, hidden: Activations, targets: Tokens) -> tuple[Fl
 def summed_losses(
     model: Model, batch: Batch, *, phase: Phase, packed: bool, remat: bool = False, shard: SequenceShard | None = None
 ) -> dict[str, Scalar]:
-    """Returns the language `loss` and each auxiliary one. Sums, unlike means, don't depend on the batching."""
+    """Returns the language `loss` and each auxiliary one. Sums, unlike means, don't depend on the batching.
+
+    Each scalar that a layer has sown is there too, as `sown/NAME/LAYER`, and counts once for every real token.
+    """
     segment_ids = batch.segment_ids if packed else None
-    hidden, aux_losses = model.hidden(batch.inputs, segment_ids, phase=phase, remat=remat, shard=shard)
+    hidden, aux_losses, sown_by_layer = model.forward(batch.inputs, segment_ids, phase=phase, remat=remat, shard=shard)
     if shard:
         batch = shard.own(batch)
     sums = {"loss": _language_loss(model.head, hidden, batch.targets, batch.scored)}
+    is_real = batch.segment_ids >= 0
     for name, losses in aux_losses.items():
         key = _name_in_log(name)
-        sums[key] = sums.get(key, 0) + jnp.where(batch.segment_ids >= 0, losses, 0).sum()
+        sums[key] = sums.get(key, 0) + jnp.where(is_real, losses, 0).sum()
+    for layer, scalars in enumerate(sown_by_layer):
+        for name, scalar in scalars.items():
+            sums[f"{SOWN}{name}/{layer}"] = jnp.where(is_real.any(), scalar * is_real.sum(), 0)
     return sums
 
 
 def _name_in_log(aux_loss: str) -> str:
-    is_taken = aux_loss in _OF_THE_TRAINER or aux_loss.startswith("validation_")
+    is_taken = aux_loss in _OF_THE_TRAINER or aux_loss.startswith(("validation_", SOWN))
     return f"mixer_{aux_loss}" if is_taken else aux_loss
 
 

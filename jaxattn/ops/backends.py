@@ -55,7 +55,16 @@ def record_choices() -> Iterator[list[Choice]]:
 def dispatch(
     package: str, op: str, offered: Sequence[Backend], backend: str, options: Options | None, call: Any
 ) -> Any:
-    """Runs `call` on the named backend or, for `auto`, on the best of `offered` that can take it here."""
+    """Runs `call` on the named backend or, for `auto`, on the best of `offered` that can take it here.
+
+    On a mesh, the backend is chosen for the part of the call that one device runs.
+    """
+    return on_each_shard(functools.partial(_choose_and_run, package, op, offered, backend, options), call)
+
+
+def _choose_and_run(
+    package: str, op: str, offered: Sequence[Backend], backend: str, options: Options | None, call: Any
+) -> Any:
     backends = _Backends(package, op, offered, call)
     is_named = backend != "auto"
     if is_named:
@@ -73,7 +82,7 @@ def dispatch(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(implementation: Callable[..., Any], options: tuple[tuple[str, int], ...], call: Any) -> Any:
-    return on_each_shard(functools.partial(implementation, **dict(options)), call)
+    return implementation(call, **dict(options))
 
 
 class _Backends:

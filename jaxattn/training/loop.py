@@ -16,6 +16,7 @@ from jaxattn.data.corpus import Corpus
 from jaxattn.errors import RunError
 from jaxattn.layers.mixer import Phase
 from jaxattn.model.batch import Batch
+from jaxattn.model.loss import SOWN
 from jaxattn.runtime import hosts, signals
 from jaxattn.training.metrics import Line
 from jaxattn.training.plan import Plan
@@ -144,6 +145,8 @@ class Loop(contextlib.AbstractContextManager):
             **measured,
             "learning_rate": self._plan.learning_rate(step),
         }
+        # What a layer sows says nothing of divergence, and JSON has no NaN.
+        line = {name: value for name, value in line.items() if not name.startswith(SOWN) or math.isfinite(value)}
         _check_finite(line)
         if state and self._plan.validates_after(step + 1):
             train_step = self._train_steps[self._plan.number(step)]

@@ -22,7 +22,7 @@ from jaxattn.layers.mixer import MIXERS, Phase
 from jaxattn.model.batch import Batch
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.model.devices import AXES, DATA, Devices
-from jaxattn.model.loss import summed_losses
+from jaxattn.model.loss import SOWN, summed_losses
 from jaxattn.ops.record import Verdicts
 from jaxattn.training.custom_optimizer import Optimizer, with_learning_rate
 from jaxattn.training.fsdp import from_shards
@@ -147,7 +147,8 @@ class TrainStep:
             model = from_shards(self.model, both) if config.shard_weights else self.model.with_weights(both)
             shard = self.devices.sequence_shard(batch)
             losses = summed_losses(model, batch, phase=phase, packed=config.packed, remat=config.remat, shard=shard)
-            return losses["loss"] + aux_weight * sum(losses[name] for name in losses if name != "loss"), losses
+            auxiliary = [loss for name, loss in losses.items() if name != "loss" and not name.startswith(SOWN)]
+            return losses["loss"] + aux_weight * sum(auxiliary), losses
 
         def accumulate(total: Weights, batch: Batch) -> tuple[Weights, Metrics]:
             gradients, losses = differentiate(parameters, batch)

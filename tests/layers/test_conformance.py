@@ -96,6 +96,9 @@ def test_the_check_passes_a_sound_layer():
     ("method", "fault", "message"),
     [
         ("__call__", lambda self, x, ids: jnp.roll(x, -1, axis=1), "isn't causal"),
+        ("__call__", lambda self, x, ids: x.at[:, 0].add(x[:, 63]), "isn't causal"),
+        ("__call__", lambda self, x, ids: x.at[:, 127].add(x[:, 128]), "isn't causal: the tokens from 128"),
+        ("__call__", lambda self, x, ids: x.at[:, 255].add(x[:, 256]), "isn't causal: the tokens from 256"),
         ("with_losses", lambda self, x, ids, phase: (x, {"loss": jnp.roll(x[..., 0], -1, axis=1)}), "isn't causal"),
         ("__call__", lambda self, x, ids: shifted(x), "one document leaks"),
         ("__call__", lambda self, x, ids: x / (ids >= 0)[..., None], "padding leaks"),
@@ -119,6 +122,37 @@ def test_the_check_passes_a_sound_layer():
 def test_the_check_catches(method, fault, message):
     with pytest.raises(AssertionError, match=message):
         check_mixer(type("Faulty", (Echo,), {method: fault}))
+
+
+class TypedEcho(Echo):
+    kind = "test-typed-echo"
+
+    def __init__(self, width, *, dtype=None, rngs):
+        super().__init__(width, rngs=rngs)
+        self.dtype = dtype
+
+
+def with_a_rounded_position(self, x, segment_ids=None):
+    """Positions beyond 256 don't fit bfloat16."""
+    position = positions(segment_ids, x)
+    rounded = jax.lax.reduce_precision(position.astype("float32"), 8, jnp.finfo(self.dtype).nmant)
+    return Echo.__call__(self, x, segment_ids) * (1 + jnp.abs(rounded - position))[..., None]
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "message"),
+    [
+        ("__call__", with_a_rounded_position, "in bfloat16, its output is far .* token 270"),
+        ("init_cache", lambda self, batch, _: jnp.zeros((batch, 1, 16), self.dtype), "changes the type of its cache"),
+    ],
+    ids=["positions", "cache"],
+)
+def test_the_check_catches_in_bfloat16(method, fault, message):
+    def extend(self, x, cache, seq_lengths=None):
+        return Echo.extend(self, x.astype("float32"), cache, seq_lengths)
+
+    with pytest.raises(AssertionError, match=message):
+        check_mixer(type("Faulty", (TypedEcho,), {method: fault, "extend": extend}))
 
 
 def test_a_kind_cannot_be_taken_twice():

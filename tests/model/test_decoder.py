@@ -79,7 +79,7 @@ def types_of_arithmetic(model):
 
     def run(model):
         cache = model.init_cache(1, 16)
-        return model.hidden(tokens)[0], cache, *model.extend(tokens, cache)
+        return model.forward(tokens).hidden, cache, *model.extend(tokens, cache)
 
     with record_choices() as choices:
         jaxpr, (hidden, cache, logits, extended) = jax.make_jaxpr(run, return_shape=True)(model)

@@ -44,7 +44,7 @@ def expected(train_step, weights):
 
     def mean_losses(weights):
         trained = model.with_weights(weights)
-        hidden, aux = trained.hidden(BATCH.inputs, BATCH.segment_ids)
+        hidden, aux, _ = trained.forward(BATCH.inputs, BATCH.segment_ids)
         each = optax.softmax_cross_entropy(trained.logits(hidden), jax.nn.one_hot(BATCH.targets, 256))
         sums = {"loss": each[BATCH.scored].sum(), "indexer_kl": aux["indexer_kl"][BATCH.segment_ids >= 0].sum()}
         means = {"loss": sums["loss"] / BATCH.scored.sum(), "indexer_kl": sums["indexer_kl"] / BATCH.tokens}

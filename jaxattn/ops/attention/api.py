@@ -12,6 +12,7 @@ from jaxattn.ops.documents import past_of_queries, real_tokens
 from jaxattn.ops.record import Options
 
 _BACKENDS: tuple[Backend, ...] = ("mosaic_gpu", "cudnn", "mosaic_mma", "mosaic_tpu", "xla", "reference")
+_NOT_GIVEN = object()
 
 
 @overload
@@ -34,6 +35,8 @@ def attention(  # type: ignore[misc]
     return_lse: bool = False,
     backend: Backend = "auto",
     backend_options: Options | None = None,
+    mask: Any = _NOT_GIVEN,
+    **unknown: Any,
 ) -> Float[Array, "batch time heads value"] | tuple[Array, Float[Array, "batch time heads"]]:
     """Causal attention. Query heads share key heads in consecutive groups.
 
@@ -52,7 +55,15 @@ def attention(  # type: ignore[misc]
         return_lse: Also return the log of each softmax's denominator, in float32; `-inf` where it is empty.
         backend: The implementation. A named one raises `ValueError` for a call that it can't run.
         backend_options: A named backend's tile size, as in `{"tile": 128}`. `jaxattn tune` lists each one's choices.
+        mask: Always refused. Linen drops any keyword that an `attention_fn` doesn't name, so this one is named.
     """
+    if mask is not _NOT_GIVEN:
+        raise ValueError(
+            "attention takes no mask; give it segment_ids and a window, or use ops.flax_attention, "
+            "which takes any mask and is the attention_fn for Flax's modules"
+        )
+    if unknown:
+        raise TypeError(f"attention has no keyword {', '.join(unknown)}")
     sizes = check_shapes(
         q=(q, "batch time heads dim"),
         k=(k, "batch keys key_heads dim"),
@@ -62,15 +73,17 @@ def attention(  # type: ignore[misc]
     )
     check_groups(sizes)
     q, k, v = common_float(q, k, v)
-    batch = sizes["batch"]
+    if sink_logits is not None:
+        # One row for each sequence, made from q so that a mesh splits it as it does q.
+        sink_logits = sink_logits + jnp.zeros_like(q[:, 0, :, 0], jnp.result_type(sink_logits))
     call = AttentionCall(
         q,
         k,
         v,
         real_keys=real_tokens(segment_ids),
-        past=past_of_queries(batch, sizes["time"], sizes["keys"], segment_ids, q_offset),
+        past=past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, q_offset),
         pattern=_pattern(window, sink_tokens, global_every, sizes["keys"]),
-        sink_logits=None if sink_logits is None else jnp.tile(sink_logits, (batch, 1)),
+        sink_logits=sink_logits,
         scale=scale_or_default(scale, q),
         softcap=checked_softcap(softcap),
         return_lse=return_lse,

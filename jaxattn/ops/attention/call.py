@@ -1,7 +1,7 @@
 """A checked call of `attention`, as every backend receives it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -45,6 +45,9 @@ class Pattern:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionCall:
+    head_axes: ClassVar = {"q": 2, "k": 2, "v": 2, "sink_logits": 1}
+    result_head_axes: ClassVar = 2, 2
+
     q: Float[Array, "batch time heads dim"]
     k: Float[Array, "batch keys key_heads dim"]
     v: Float[Array, "batch keys key_heads value"]

@@ -1,7 +1,7 @@
 """A checked call of `linear_attention` or `delta_rule`, as every backend receives it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ FORGET = -1e4
 @dataclasses.dataclass(frozen=True)
 class RecurrenceCall:
     """A token whose inputs are all zeros outputs zeros and changes no state. Padding's gates arrive as zeros."""
+
+    head_axes: ClassVar = {"v": 2, "q": 2, "k": 2, "beta": 2, "log_decay": 2, "state": 1}
+    result_head_axes: ClassVar = 2, 1
 
     q: Float[Array, "batch time key_heads key"]
     k: Float[Array, "batch time key_heads key"]

@@ -1,13 +1,14 @@
 """Checked calls of the sparse ops, as every backend receives them."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from jaxattn.ops.checks import describe_heads
 from jaxattn.ops.documents import Past
+from jaxattn.ops.sharding import MeshAxes
 from jaxattn.ops.softmax import capped
 from jaxattn.ops.sparse.key_blocks import Selection, Starts
 
@@ -50,6 +51,10 @@ class Scoring:
 class SelectionCall:
     """With blocks, the indexer's keys, the past and the result are all in the rows of `key_blocks`."""
 
+    # An indexer's heads add up to one score for each pair of tokens. Its queries are far less to send than such sums.
+    head_axes: ClassVar[dict[str, int]] = {}
+    result_head_axes: ClassVar = None
+
     indexer: Indexer
     past: Past
     reach: Reach
@@ -64,6 +69,9 @@ class SelectionCall:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SparseAttentionCall:
+    head_axes: ClassVar = {"q": 2, "entries": 2, "selection": 2}
+    result_head_axes: ClassVar = 2, 2
+
     q: Float[Array, "batch time heads dim"]
     entries: tuple[Float[Array, "batch keys key_heads _"], ...]  # the keys and the values, or one array that is both
     selection: Selection
@@ -93,6 +101,9 @@ class WholePast(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IndexerLossCall:
+    head_axes: ClassVar = {"q": 2, "k": 2, "lse": 2}
+    result_head_axes: ClassVar = None
+
     indexer: Indexer
     q: Float[Array, "batch time heads dim"]
     k: Float[Array, "batch keys key_heads dim"]
@@ -103,6 +114,8 @@ class IndexerLossCall:
     # What attention reads, if its keys are tokens while the indexer's are blocks. Otherwise it reads the support.
     tokens: Selection | WholePast | None = None
     block: int = dataclasses.field(default=1, metadata={"static": True})
+    # The mesh axes along which other devices have the other heads, which the target averages over too.
+    head_devices: MeshAxes = dataclasses.field(default=None, metadata={"static": True})
 
     def describe(self) -> dict[str, Any]:
         own = {"lse": self.lse is not None, "softcap": self.scoring.softcap}

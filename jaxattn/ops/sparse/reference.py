@@ -15,6 +15,7 @@ from jaxattn.ops.sparse.scores import (
     largest_in_blocks,
     largest_in_runs,
     mean_attention,
+    mean_over_devices,
     normalised,
 )
 
@@ -46,7 +47,7 @@ def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
     else:
         attended = _mask(call.tokens.past, keys) if call.tokens else visible
     logits = _logits(call.q, zero_unless(attended.any(1), call.k), call.scoring)
-    target = mean_attention(logits, call.lse, attended)
+    target = mean_over_devices(mean_attention(logits, call.lse, attended), call.head_devices)
 
     if isinstance(call.tokens, Selection):
         # Each chosen block's target goes to its row.

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.hardware import platform_of
+from jaxattn.ops.sharding import MeshAxes
 from jaxattn.ops.softmax import masked_softmax
 
 
@@ -41,6 +42,11 @@ def mean_attention(
 ) -> Float[Array, "*rows keys"]:
     weights = masked_softmax(logits, visible[..., None, :])[0] if lse is None else jnp.exp(logits - lse[..., None])
     return jnp.where(visible, sum_over_heads(weights, unfused=True) / logits.shape[-2], 0)
+
+
+def mean_over_devices(weights: Float[Array, "*shape"], head_devices: MeshAxes) -> Float[Array, "*shape"]:
+    """Turns a mean over this device's heads into the mean over all heads."""
+    return weights if head_devices is None else jax.lax.pmean(weights, head_devices)
 
 
 def largest_in_runs(weights: Float[Array, "*rows tokens"], runs: int) -> Float[Array, "*rows runs"]:

@@ -131,13 +131,13 @@ def indexer_loss(call: IndexerLossCall) -> Float[Array, "batch time"]:
             runs = call.support.shape[-1], min(call.block, k.shape[1])
         chosen = Chosen.of(slots)
         lse = attend(q, (k,), chosen, scoring)[1] if call.lse is None else call.lse
-        teacher = Teacher(q, k, lse, chosen, scoring, call.block, runs=runs)
+        teacher = Teacher(q, k, lse, chosen, scoring, call.block, call.head_devices, runs=runs)
         return divergence(indexer, teacher, Chosen.of(call.support))
 
     attended, starts = call.tokens if isinstance(call.tokens, WholePast) else (call.support, None)
 
     def of_block(index_q: Array, w: Array, q: Array, lse: Array, support: Past, attended: Past) -> Array:
-        teacher = Teacher(q, k, lse, attended, scoring, call.block, starts=starts)
+        teacher = Teacher(q, k, lse, attended, scoring, call.block, call.head_devices, starts=starts)
         return divergence(indexer._replace(q=index_q, w=w), teacher, support)
 
     if call.lse is not None:

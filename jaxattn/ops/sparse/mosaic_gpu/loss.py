@@ -8,12 +8,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxattn.ops.attention.gpu.scores import LOG2_E, Scoring
 from jaxattn.ops.documents import Past
+from jaxattn.ops.sharding import MeshAxes
 from jaxattn.ops.sparse.call import Indexer
 from jaxattn.ops.sparse.key_blocks import Starts
 from jaxattn.ops.sparse.mosaic_gpu import head_sums, index_gradients
 from jaxattn.ops.sparse.mosaic_gpu.block import padded
 from jaxattn.ops.sparse.mosaic_gpu.chosen import Chosen
-from jaxattn.ops.sparse.scores import divergence_from, largest_in_blocks, largest_in_runs, normalised
+from jaxattn.ops.sparse.scores import divergence_from, largest_in_blocks, largest_in_runs, mean_over_devices, normalised
 
 Loss = Float[Array, "batch time"]
 Sums = Float[Array, "batch time seen"]
@@ -35,6 +36,7 @@ class Teacher:
     attended: Chosen | Past
     scoring: Scoring = dataclasses.field(metadata={"static": True})
     block: int = dataclasses.field(metadata={"static": True})
+    head_devices: MeshAxes = dataclasses.field(metadata={"static": True})
     starts: Starts | None = None
     runs: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -45,7 +47,7 @@ class Teacher:
             return jnp.exp2(self.scoring.squash(products) * self.scoring.to_exponent - lse)
 
         sums, is_attended = _head_sums("target", weight, self.q, self.k, self.lse * LOG2_E, self.attended)
-        target = jnp.where(is_attended, sums / self.q.shape[2], 0)
+        target = mean_over_devices(jnp.where(is_attended, sums / self.q.shape[2], 0), self.head_devices)
         if self.starts is not None:
             target = padded(largest_in_blocks(target, self.starts, self.block))
         if self.runs is not None:

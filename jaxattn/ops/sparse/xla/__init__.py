@@ -23,6 +23,7 @@ from jaxattn.ops.sparse.scores import (
     largest_in_blocks,
     largest_in_runs,
     mean_attention,
+    mean_over_devices,
     normalised,
     sum_over_heads,
 )
@@ -150,9 +151,11 @@ def _mean_attention(call: IndexerLossCall, selection: Selection, tile: int) -> F
         return map_gathered(of_tile, _blocks((q, lse), tile), (k,), selection_tiles)
 
     arrays = call.q, call.k, call.lse
-    if not _goes_head_by_head(selection, call.k):
-        return of_heads(arrays)
-    return lax.map(of_heads, _by_key_head(arrays, call.k.shape[2])).mean(0)
+    if _goes_head_by_head(selection, call.k):
+        weights = lax.map(of_heads, _by_key_head(arrays, call.k.shape[2])).mean(0)
+    else:
+        weights = of_heads(arrays)
+    return mean_over_devices(weights, call.head_devices)
 
 
 def _gathered_divergence(queries: tuple, rows: tuple[Rows], is_read: IsRead) -> Float[Array, "batch size"]:
@@ -167,6 +170,7 @@ def _dense_divergence(call: IndexerLossCall, tile: tuple) -> Float[Array, "batch
     products = contract("btngd,bsnd->btngs", q.reshape(*q.shape[:2], key_heads, -1, dim), call.k)
     logits = call.scoring(products.reshape(*q.shape[:3], keys))
     target = mean_attention(logits, lse, attended.holds(jnp.arange(keys)))
+    target = mean_over_devices(target, call.head_devices)
     visible = support.holds(jnp.arange(call.indexer.k.shape[1]))
     if isinstance(call.tokens, WholePast):
         target = largest_in_blocks(target, call.tokens.starts, call.block)
