@@ -1,10 +1,7 @@
 """`export`: writes a model as a Hugging Face checkpoint."""
 
-import contextlib
-import logging
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +20,10 @@ from jaxattn.checkpoints.hugging_face.tokenizer_export import (
 )
 from jaxattn.checkpoints.hugging_face.weights import written_tensors
 from jaxattn.checkpoints.loading import LoadedModel, find_finished
-from jaxattn.errors import InputError, RunError
+from jaxattn.checkpoints.saving import all_or_nothing, check_fits_config
+from jaxattn.errors import InputError
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import AnyPath, read_json, write_json
-from jaxattn.runtime.new_folder import filling
-
-log = logging.getLogger(__name__)
 
 # These count the extra blocks that predict several tokens ahead, which we don't load.
 _MULTI_TOKEN_PREDICTION_KEYS = ("mtp_num_hidden_layers", "num_mtp_layers", "num_nextn_predict_layers")
@@ -66,13 +61,15 @@ def export(
 
     source = model.source if isinstance(model, LoadedModel) else find_finished(model, step)
     source.check_is_finished()
+    if isinstance(model, LoadedModel):
+        check_fits_config(model, source.config)
     # A model that is, or began as, a published one has that one's config and tokenizer files.
     text_files = source.text_files()
     origin = _read_origin(text_files["config.json"]) if text_files else None
     config_json, description = find_config(source.config, origin, source.max_length)
     config_json = {**config_json, **special_token_ids(origin or {}), "dtype": dtype}
 
-    with _all_or_nothing(Path(out).expanduser()) as partial:
+    with all_or_nothing(Path(out).expanduser(), last="config.json") as partial:
         copy_text_files(text_files, partial)
         if origin and "tokenizer.json" in text_files:
             new_length = source.max_length if source.max_length != describe(origin).max_length else None
@@ -97,19 +94,6 @@ def _read_origin(path: AnyPath) -> Tree:
     origin.pop("auto_map", None)  # it points to custom code
     origin.pop("torch_dtype", None)  # the older name of `dtype`
     return origin | {key: 0 for key in _MULTI_TOKEN_PREDICTION_KEYS if key in origin}
-
-
-@contextlib.contextmanager
-def _all_or_nothing(folder: Path) -> Iterator[Path]:
-    """Yields a place to write the folder's files, and says in one line if they don't get there."""
-    try:
-        with filling(folder, last="config.json") as partial:
-            yield partial
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RunError(f"the export to {folder} failed, and left nothing there: {error}") from error
-    except (KeyboardInterrupt, SystemExit):
-        log.warning("Stopped, and left nothing in %s", folder)
-        raise
 
 
 def _write_weights(model: LoadedModel, names: Names, dtype: str, folder: Path) -> None:

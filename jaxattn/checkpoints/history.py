@@ -83,7 +83,7 @@ def keep_for_export(history: History) -> Tree:
     return {_CONFIG_KEY: digest}
 
 
-def history_of_export(export: Pretrained) -> History | None:
+def history_of_export(export: Pretrained, model_name: str) -> History | None:
     """Returns what the model was trained on, if this user exported it. No other Hugging Face model says."""
     if _CONFIG_KEY not in export.config_json:
         return None
@@ -100,7 +100,7 @@ def history_of_export(export: Pretrained) -> History | None:
         return load_tokenizer(str(path)) if path.exists() else Tokenizer()
 
     places = [DataConfig.parse(place) for place in facts["places"]]
-    return History(str(export.source), places, facts["digests"], tokenizer_as_trained)
+    return History(model_name, places, facts["digests"], tokenizer_as_trained)
 
 
 def _folder_name(digest: str) -> str:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, Self, cast, overload
 from jaxattn.checkpoints.history import History, history_of_export
 from jaxattn.checkpoints.hugging_face.checkpoint import Pretrained
 from jaxattn.checkpoints.run_folder import RunFolder, run_of_checkpoint
+from jaxattn.checkpoints.saving import save_model
 from jaxattn.config.data import DataConfig
 from jaxattn.config.run import RunConfig
-from jaxattn.config.spec import RunSpec
 from jaxattn.data.chat import Messages
 from jaxattn.data.corpus import Corpus
 from jaxattn.data.decoding import UntilStop
 from jaxattn.data.tokenizer import Tokenizer
-from jaxattn.errors import InputError
+from jaxattn.errors import InputError, unknown
 from jaxattn.model import generation
 from jaxattn.model.decoder import Model, Weights
 from jaxattn.runtime import terminal
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     max_length: int | None  # the longest context that it was made for
     history: History | None  # of a run, or of this user's export of one
     # If it is a run:
-    spec: RunSpec | None = None
+    has_own_text: bool = False  # whether `history` is also what it is tested on, and by default trains on
     training_length: int | None = None
     step: int | None = None  # of the checkpoint, once that has been read
     final_step: int | None = None  # at which its run ends, unless the user has named a step
@@ -73,7 +73,7 @@ class Source(NamedTuple):
 
     def own_corpus(self, changes: Mapping[str, Any]) -> tuple[DataConfig, Corpus]:
         """Returns the data that a run was trained and tested on, read with those keys changed."""
-        if self.spec is None or self.history is None:
+        if not self.has_own_text or self.history is None:
             raise InputError(f"{self.name} has no text of its own; name some with --data")
         return self.history.corpus(changes)
 
@@ -116,10 +116,10 @@ def find_source(name: str | os.PathLike[str], step: int | None = None, revision:
         tokenizer=cache(published.tokenizer),
         load_model=published.load_model,
         weights_digest=published.weights_digest,
-        text_files=published.text_files,
+        text_files=cache(published.text_files),
         generation_config=cache(published.generation_config),
         max_length=published.description.max_length,
-        history=history_of_export(published),
+        history=history_of_export(published, str(published.source)),
     )
 
 
@@ -144,11 +144,13 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         return model, loaded_step
 
     origin = run.origin()
-    spec = run.spec()
+    data_digests = run.record().data
     tokenizer = cache(run.tokenizer)
     history = None
-    if spec.digests.data is not None:
-        history = History(str(run.path), run.data_places(), spec.digests.data, tokenizer)
+    if data_digests:
+        history = History(str(run.path), run.data_places(), data_digests, tokenizer)
+    elif origin:
+        history = history_of_export(origin, str(run.path))
     return Source(
         name=str(run.path),
         config=config,
@@ -159,8 +161,8 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         generation_config=cache(origin.generation_config) if origin else dict,
         max_length=run.max_length(step),
         history=history,
-        spec=spec,
-        training_length=config.train.length,
+        has_own_text=bool(data_digests),
+        training_length=config.train.length if data_digests else None,
         final_step=run.final_step() if step is None else None,
     )
 
@@ -209,11 +211,34 @@ class LoadedModel(Model):
         return self.source.tokenizer()
 
     def with_weights(self, weights: Weights) -> Self:
-        """Returns a copy with other weights, and the same tokenizer and config."""
+        """Returns a copy with other weights, and the same tokenizer and config. They have the names of `weights()`."""
+        names = self.weights().keys()
+        extra = weights.keys() - names
+        if extra:
+            raise unknown("weight", min(extra), names)
+        missing = names - weights.keys()
+        if missing:
+            raise InputError(f"the weight {min(missing)} is missing; to change some, pass model.weights() | changed")
         copy = super().with_weights(weights)
         if self in _SOURCES:
             _SOURCES[copy] = _SOURCES[self]
         return copy
+
+    @terminal.logs_shown()
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Writes the model as it is now to a run folder, which `load` and every command that takes a model can open.
+
+        The folder has the weights as float32, the config, the tokenizer and what the model was trained on. It has no
+        scores and no optimiser state.
+
+        Args:
+            out: A new or empty folder.
+
+        Raises:
+            InputError: The folder isn't empty, or the model no longer fits its config. The message names the weight.
+            RunError: The files can't be written. None is left.
+        """
+        save_model(self, self.source, out)
 
     @overload
     def generate(self, prompt: str | Messages, max_tokens: int = ..., **sampling: Any) -> str: ...

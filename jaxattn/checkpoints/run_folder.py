@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -43,7 +43,7 @@ class RunRecord(Digests):
 
     format_version: int
     reading_version: int = 1  # of the rules by which its sources were read
-    data: dict[str, str | None]
+    data: dict[str, str | None] | None  # None for a published model that was saved or converted without text
     plan: dict[str, Any]  # the steps of each stage, and where in the data it begins
     start_length: int | None = None  # the longest context of the model that it started from
     relative_paths: dict[str, str] = Field({})  # of each source, from the run folder
@@ -168,7 +168,9 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer:
         origin = self.origin()
         if origin:
-            return origin.tokenizer(as_trained=self.path / "tokenizer.json")
+            as_trained = self.path / "tokenizer.json"
+            # A model that has read no text lacks that file if its published tokenizer can't be read, and that says why.
+            return origin.tokenizer(as_trained if as_trained.exists() or self.record().data else None)
         with on_disk(self.path / "tokenizer.json") as file:
             return tokenizer_for(self.config().data, file.parent)
 
@@ -182,6 +184,16 @@ class RunFolder:
         with_the_run = data.with_paths(lambda source: absolute(record.relative_paths.get(source, source), path))
         as_typed = data.with_paths(lambda source: record.typed_paths.get(source, source))
         return [data, with_the_run, as_typed]
+
+    def path_fields(self, places: Sequence[DataConfig]) -> dict[str, dict[str, str]]:
+        """Returns the fields of `run.json` from which `data_places` gives these again. One may serve as all three."""
+        original, with_the_run, as_typed = places if len(places) > 1 else [*places] * 3
+        sources = [absolute(source) for source in original.paths]
+        relative_paths = {}
+        if isinstance(self.path, Path):
+            for source, path in zip(sources, with_the_run.paths, strict=True):
+                relative_paths[source] = relative(path, self.path)
+        return {"relative_paths": relative_paths, "typed_paths": dict(zip(sources, as_typed.paths, strict=True))}
 
     def load_model[Kind: Model](self, kind: type[Kind] = Model, step: int | None = None) -> tuple[Kind, int]:  # type: ignore[assignment]
         """Returns the model at that checkpoint or the latest, and its step."""
@@ -262,13 +274,21 @@ class RunFolder:
         if any(change.role == Role.DATA for change in changes):
             differences += migrate.advice_on_changed_data(self.record().reading_version)
         advice = "choose another --out"
-        if not self._prevents_continuing(spec.config):
+        if self.record().plan["steps"] and not self._prevents_continuing(spec.config):
             advice += f", and to go on from this run, add train.continue_from={self.path}"
         stored = self.config().train
         is_a_retrofit = self.record().start and not (stored.continue_from or stored.start_from)
         if not self.result() and not is_a_retrofit and not any(change.is_of_a_digest for change in changes):
             advice += f". To finish it as it began, train {self.path / 'config.yaml'}"
         raise InputError(f"{self.path} holds another run ({differences}); {advice}")
+
+    def check_has_optimizer_state(self) -> None:
+        """Refuses to continue a model that was saved or converted, and not trained."""
+        if not self.record().plan["steps"]:
+            raise InputError(
+                f"train.continue_from: {self.path} holds weights, but no optimiser state to go on with; "
+                f"fine-tune it instead, with jaxattn train {self.path}"
+            )
 
     def check_continuable(self, config: RunConfig) -> None:
         changes = self._prevents_continuing(config)
@@ -321,16 +341,12 @@ class RunFolder:
             (origin / name).parent.mkdir(parents=True, exist_ok=True)
             atomic_write(origin / name, file.read_bytes())
 
-    def describe(self, spec: RunSpec, tokenizer: Tokenizer, **facts: Any) -> None:
+    def describe(self, spec: RunSpec, tokenizer: Tokenizer | None, **facts: Any) -> None:
         """Writes all that is needed to open the run, `run.json` last. `facts` are further fields of `RunRecord`."""
         (self.path / ".started").touch()  # until run.json is there, this says that the other files are ours
-        typed_paths = {absolute(source): source for source in spec.config.all_data.paths}
-        relative_paths = {}
-        if isinstance(self.path, Path):
-            relative_paths = {whole: relative(typed, self.path) for whole, typed in typed_paths.items()}
-        paths = {"relative_paths": relative_paths, "typed_paths": typed_paths}
+        paths = self.path_fields([spec.config.all_data])
         atomic_write(self.path / "config.yaml", presets.to_yaml(spec.config.with_paths(absolute).model_dump()))
-        if tokenizer.json:
+        if tokenizer and tokenizer.json:
             atomic_write(self.path / "tokenizer.json", tokenizer.json)
         versions = {"format_version": FORMAT_VERSION, "reading_version": READING_VERSION}
         dtype = {"dtype": spec.config.model.compute_dtype.name}

@@ -68,7 +68,7 @@ def _trained_share(parts: list[Part], history: History, config: DataConfig) -> f
 
 def one_test_text(sources: Mapping[str, Source], changes: presets.Tree) -> dict[str, ScoredText]:
     """Returns for each model the test text of the first run, in which nothing that any of them trained on is scored."""
-    runs = {label: source for label, source in sources.items() if source.spec} or sources
+    runs = {label: source for label, source in sources.items() if source.has_own_text} or sources
     own = {label: _own_corpus(source, changes) for label, source in runs.items()}
     first = next(iter(own))
     first_config, first_corpus = own[first]
@@ -95,7 +95,7 @@ def _trained_on_by_exports(sources: Mapping[str, Source], tokenizer: Tokenizer, 
     """Returns all that the exports among the models trained on, in that tokenizer's tokens."""
     trained_on = []
     for source in sources.values():
-        if source.history and source.spec is None:
+        if source.history and not source.has_own_text:
             config, _ = source.history.corpus({"cache_dir": cache_dir})
             trained_on += load_corpus(config, tokenizer).trained_on
     return trained_on

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxattn.checkpoints.arrays import CheckpointWriter, check_can_hold_checkpoints, checksums
+from jaxattn.checkpoints.arrays import check_can_hold_checkpoints, checksums
 from jaxattn.checkpoints.loading import Source, find_finished
 from jaxattn.checkpoints.run_folder import ORIGIN, RunFolder
+from jaxattn.checkpoints.saving import write_model
 from jaxattn.config import kinds
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
@@ -308,12 +309,7 @@ class Retrofit:
 
     def _save(self, weights: Weights, result: dict[str, Any]) -> None:
         backends = backend_choices(self._config, Model.abstract(self._config))
-        plan = {"steps": 0, "dense_steps": 0, "stages": []}
-        self._folder.describe(self._spec, self._corpus.tokenizer, plan=plan, backends=backends)
-        with contextlib.closing(CheckpointWriter(self._folder.path / "checkpoints", keep=1)) as checkpoints:
-            checkpoints.damaged = checkpoints.steps() if self._folder.result() else []
-            checkpoints.tidy()
-            checkpoints.save(0, weights=weights)
+        write_model(self._folder, self._source, self._spec, weights, backends=backends)
         write_json(self._folder.path / "result.json", result)
 
 

@@ -84,7 +84,9 @@ def _model_to_go_on_from(config: RunConfig) -> Source:
     if config.train.continue_from is None:
         assert config.train.start_from
         return find_finished(config.train.start_from)
-    source = find_source(RunFolder.open(config.train.continue_from).path)
+    folder = RunFolder.open(config.train.continue_from)
+    folder.check_has_optimizer_state()
+    source = find_source(folder.path)
     tokenizer = source.config.data.tokenizer
     if config.data.tokenizer != tokenizer:
         raise InputError(f"train.continue_from: {source.name} has data.tokenizer={tokenizer}, which it must keep")
@@ -170,11 +172,11 @@ def _data_to_go_on_with(source: Source, changes: presets.Tree) -> presets.Tree:
     """Returns the `data` section. A run keeps its held-out text, since any other may be text that it trained on."""
     cache = {key: changes[key] for key in changes if key == "cache_dir"}
     if not changes.keys() & {"source", "mix"}:
-        if source.spec is None:
+        if not source.has_own_text:
             raise InputError(f"{source.name} has no training text of its own; name some with --data")
         return source.own_corpus(cache)[0].model_dump(exclude={"ignore_earlier"})
     data = source.config.data.model_dump(include={"tokenizer", "held_out", "overlap_bytes", *OF_ANY_FILE})
-    if source.spec is None:
+    if not source.has_own_text:
         return data
     try:
         trained_on, _ = source.own_corpus(cache)

@@ -26,6 +26,7 @@ def test_every_command_that_makes_a_model_refuses(tiny, killed, tmp_path):
     for command in (
         lambda: jaxattn.export(killed, out),
         lambda: jaxattn.export(jaxattn.load(killed), out),
+        lambda: jaxattn.load(killed).save(out),
         lambda: jaxattn.train(killed, out, {"train.steps": 2}),
         lambda: jaxattn.train(killed, out, {"train.steps": 2}, dry_run=True),
         lambda: jaxattn.train("full", out, parse_overrides(tiny.overrides(f"train.start_from={killed}"))),

@@ -43,7 +43,7 @@ def find_config(config: ModelConfig, origin: Tree | None, max_length: int | None
         InputError: No family can express the model. The message says what the nearest one lacks.
     """
     model = Model.abstract(config)
-    ours = _traits(config, model)
+    ours = traits_of(config, model)
     near_misses = []
     for proposal in _proposals(model, origin):
         family = FAMILIES[proposal["model_type"]]
@@ -51,7 +51,7 @@ def find_config(config: ModelConfig, origin: Tree | None, max_length: int | None
             proposal[family.length_key] = max_length
         try:
             description = describe(proposal)
-            theirs = _traits(description.config, Model.abstract(description.config))
+            theirs = traits_of(description.config, Model.abstract(description.config))
         except InputError:
             continue
         differences = _differences(ours, theirs)
@@ -105,7 +105,7 @@ def _no_family_error(config: ModelConfig, near_misses: list[_NearMiss]) -> Input
     )
 
 
-def _traits(config: ModelConfig, model: Model) -> Traits:
+def traits_of(config: ModelConfig, model: Model) -> Traits:
     """Reads the traits from the modules, so that they don't depend on how a config spelled them."""
     settings = model.settings
     traits: Traits = {
