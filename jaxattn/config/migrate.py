@@ -6,6 +6,7 @@
 | 2 | digests of the mixers' code, the starting weights and a custom optimiser's schedule; the type of `dtype=auto` |
 
 A comparison from before `study.json` kept each run's code in `mixers.json`, and the number of its recipe in `arm.json`.
+A retrofit once named a converted layer after what it had been.
 """
 
 import re
@@ -13,10 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxattn.errors import InputError
 from jaxattn.runtime.files import AnyPath, read_json
 
 # `jaxattn --help` imports this module and must not wait for JAX, so the layers are imported where they are used.
 if TYPE_CHECKING:
+    from jaxattn.config.run import RunConfig
     from jaxattn.config.spec import RunSpec
     from jaxattn.layers.mixer import Mixer
 
@@ -25,6 +28,8 @@ Tree = dict[str, Any]
 # A comparison writes this file into the folder of each of its runs.
 ARM_INFO = "arm.json"
 _CODE = "mixers.json"
+# The key under which a retrofit's `settings.json` has the mixers.
+NEW_LAYERS = "the new layers"
 
 
 def config(stored: Tree) -> Tree:
@@ -150,6 +155,40 @@ def may_be_any_model(spec: "RunSpec") -> bool:
     kinds = {spec.config.mixer(name).kind for name in spec.config.pattern}
     lacks_code = spec.digests.code is None and not all(map(_is_built_in, kinds))
     return lacks_code or None in (spec.digests.start or {}).values()
+
+
+def with_stored_names(converted: "RunConfig", stored: "RunConfig | None") -> "RunConfig":
+    """Returns a retrofit's config with the names that its folder has for the same layers, so that it can resume."""
+    if stored is None or stored.model.depth != converted.model.depth:
+        return converted
+    pairs = set(zip(converted.layers, stored.layers, strict=True))
+    is_one_to_one = len(pairs) == len(converted.mixers) == len(set(stored.layers))
+    if not is_one_to_one or any(converted.mixer(new).kind != stored.mixer(old).kind for new, old in pairs):
+        return converted
+    return converted.replace(mixers=_renamed(converted.mixers, dict(pairs)), pattern=stored.pattern)
+
+
+def warm_up_settings(stored: Tree, converted: "RunConfig") -> Tree:
+    """Returns a retrofit's `settings.json`. Its layers get today's names, and the keys that they have gained since."""
+    mixers = stored.get(NEW_LAYERS, {})
+    if len(mixers) != len(converted.mixers):
+        return stored
+    new_names = dict(zip(mixers, converted.mixers, strict=True))  # both are in the order of their first layers
+    try:
+        as_of_today = converted.replace(mixers=_renamed(mixers, new_names))
+    except InputError:  # they are other layers, which the retrofit then says
+        return stored
+    return stored | {NEW_LAYERS: as_of_today.model_dump()["mixers"]}
+
+
+def _renamed(mixers: dict[str, Tree], new_names: dict[str, str]) -> dict[str, Tree]:
+    from jaxattn.config.mixers import owner_names
+
+    renamed = {}
+    for name, keys in mixers.items():
+        owners = {f"{part}_from": new_names.get(owner, owner) for part, owner in owner_names(keys).items()}
+        renamed[new_names[name]] = keys | owners
+    return renamed
 
 
 def advice_on_changed_data(reading_version: int) -> str:

@@ -1,6 +1,7 @@
 """The part of a config that describes the model."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import jax.numpy as jnp
@@ -152,25 +153,41 @@ class ModelConfig(Section):
         return self.replace(mixers={name: change(self.mixer(name)).model_dump() for name in self.mixers})
 
     def with_layers(self, layers: Sequence[MixerSettings]) -> Self:
-        """Returns a copy with these mixers, one for each layer. A name stays if all its layers are still alike.
+        """Returns a copy with these mixers, one for each layer. A layer that changes its kind is named after that.
 
         A follower gives its owner's old name. That is the last earlier layer of the name which doesn't itself follow.
         """
+        keeps_its_name = [
+            given == self.mixer(old) or (given.kind == self.mixer(old).kind and self._become_alike(old, layers))
+            for old, given in zip(self.layers, layers, strict=True)
+        ]
+        kept_names = set(itertools.compress(self.layers, keeps_its_name))
         mixers: dict[str, MixerSettings] = {}
-        names = []
+        old_name_of: dict[str, str] = {}
         new_name_of_owner: dict[tuple[str, str], str] = {}
-        for old, given in zip(self.layers, layers, strict=True):
+        names = []
+        for old, given, keeps in zip(self.layers, layers, keeps_its_name, strict=True):
             followed = owner_names(dict(given))
             new = given.replace(**{f"{part}_from": new_name_of_owner[owner, part] for part, owner in followed.items()})
-            is_alike = all(each == given for name, each in zip(self.layers, layers, strict=True) if name == old)
-            name = old if is_alike or given == self.mixer(old) else f"{old}-{new.kind}"
-            while mixers.get(name, new) != new:
-                name += "-follower"  # layers of one name and kind differ only in whom they follow
+            stem = f"{new.kind}-follower" if followed else new.kind
+            for name in _numbered(old if keeps else stem):
+                is_free = name not in mixers and (name not in kept_names or (keeps and name == old))
+                # Layers that had different names never share one, since a follower finds its owner by name.
+                if is_free or (old_name_of.get(name) == old and mixers[name] == new):
+                    break
             names.append(name)
             mixers[name] = new
+            old_name_of[name] = old
             new_name_of_owner |= {(old, part): name for part in PARTS if part not in followed}
-        pattern = self.pattern if names == self.layers else names
+        period = len(self.pattern)
+        repeats = all(name == names[layer % period] for layer, name in enumerate(names))
+        pattern = names[:period] if repeats else names
         return self.replace(mixers={name: mixer.model_dump() for name, mixer in mixers.items()}, pattern=pattern)
+
+    def _become_alike(self, name: str, layers: Sequence[MixerSettings]) -> bool:
+        """Says whether all the layers that have this name get the same one of those mixers."""
+        first, *others = (mixer for old, mixer in zip(self.layers, layers, strict=True) if old == name)
+        return all(other == first for other in others)
 
     @model_validator(mode="after")
     def _every_mixer_is_valid_and_placed(self) -> Self:
@@ -212,3 +229,10 @@ class ModelConfig(Section):
             name: self.mixer(name).model_dump(exclude=ModelSettings.model_fields.keys() - values.keys())
             for name, values in mixers.items()
         }
+
+
+def _numbered(name: str) -> Iterator[str]:
+    """Yields the name, and then `NAME-2`, `NAME-3` and so on."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-{number}"

@@ -1,12 +1,11 @@
 """Converts a stored model's attention layers, and saves it as a run."""
 
-import contextlib
 import itertools
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +15,24 @@ from flax import nnx
 from jaxattn.checkpoints.arrays import check_can_hold_checkpoints, checksums
 from jaxattn.checkpoints.loading import Source, find_finished
 from jaxattn.checkpoints.run_folder import ORIGIN, RunFolder
-from jaxattn.checkpoints.saving import write_model
-from jaxattn.config import kinds
+from jaxattn.checkpoints.saving import inherited_paths, spec_without_new_text, write_model
+from jaxattn.config import kinds, migrate
 from jaxattn.config.presets import Overrides
 from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
+from jaxattn.data.corpus import Corpus
 from jaxattn.errors import InputError, RunError
 from jaxattn.evaluation.subset import EvalSubset
 from jaxattn.layers.mixer import Mixer
 from jaxattn.model.batch import Batch
-from jaxattn.model.block import Block
+from jaxattn.model.block import Block, MixerInput
 from jaxattn.model.decoder import Model, Weights, named_weights
 from jaxattn.retrofit.choice import choose_full_layers
 from jaxattn.retrofit.config import RetrofitConfig, read_retrofit
 from jaxattn.retrofit.distillation import Targets, attention_targets, distil_indexer, distil_mixer
 from jaxattn.retrofit.inheritance import inherit
 from jaxattn.retrofit.student_files import read_student, write_student
+from jaxattn.retrofit.summary import cache_sizes, changed_layers
 from jaxattn.runtime import terminal
 from jaxattn.runtime.files import read_json, write_json
 from jaxattn.training import memory
@@ -45,6 +46,16 @@ from jaxattn.tuning.first_run import check_kernels
 log = logging.getLogger(__name__)
 
 _KL = "kl"  # beside a student's weights, its loss before and after
+
+Student = dict[str, np.ndarray]
+
+
+class _Lesson(NamedTuple):
+    """What an indexer learns from: its input, and the sum of the attention weights of so many layers."""
+
+    x: jax.Array
+    targets: Targets
+    teachers: int
 
 
 @terminal.logs_shown()
@@ -64,14 +75,17 @@ def retrofit(
     Args:
         model: A run folder, or a Hugging Face name or folder.
         out: The new run folder, which `jaxattn.load` opens.
-        data: Text to learn from. By default a run's own.
+        data: Text to distil, choose layers or train on. By default a run's own. Windows alone need none.
         overrides: `full_layers`, `model.window`, and keys of `mixers`, `indexer`, `warm_up`, `data` and `train`.
         to: An architecture's name.
         tune: On a GPU or a TPU, whether to first check the kernels that haven't been checked on it.
 
     Returns:
-        The count of `indexers`, with their mean `kl_before` and `kl_after`; that of `new_mixers`, with `error_before`
-            and `error_after`; the `full_layers`; and what `jaxattn.train` returns for the last phase, if there is one.
+        The `changes`, each with its `layers` and what they were `before` and are `after`. For a sequence of
+            `cache_length` tokens, `cache_bytes_before` and `cache_bytes_after`, and the same two of
+            `decode_bytes_per_token`. The count of `indexers`, with their mean `kl_before` and `kl_after`; that of
+            `new_mixers`, with `error_before` and `error_after`; the `full_layers`; and what `jaxattn.train` returns for
+            the last phase, if there is one.
     """
     if "://" in os.fspath(out):
         raise InputError("a retrofit needs a local folder for --out")
@@ -97,8 +111,10 @@ class Retrofit:
 
     def __init__(self, source: Source, config: RetrofitConfig, out: Path) -> None:
         self._folder = RunFolder(out)
-        base, self._corpus = with_corpus(config.base, self._folder, source)
-        config = config._replace(base=base)
+        self._corpus: Corpus | None = None
+        if config.has_text:
+            base, self._corpus = with_corpus(config.base, self._folder, source)
+            config = config._replace(base=base)
         self._source = source
         self._retrofit = config
         self._settings = config.warm_up
@@ -110,7 +126,7 @@ class Retrofit:
         if (self._kept / "full-layers.json").exists():
             self._full_layers = read_json(self._kept / "full-layers.json")
         self._folder.check_resumable(self._spec)
-        for path in map(self._student_path, self._distilled_layers):
+        for path in map(self._student_path, self._retrofit.distilled_layers):
             if path.exists():
                 read_student(path)  # so that a damaged one is refused before any work
         if config.trains_everything:
@@ -118,14 +134,18 @@ class Retrofit:
 
     @property
     def _config(self) -> RunConfig:
-        config = self._retrofit.run(self._full_layers or ())
-        return memory.with_stored_choices(config, self._folder.config_if_readable(), jax.device_count())
+        stored = self._folder.config_if_readable()
+        config = migrate.with_stored_names(self._retrofit.run(self._full_layers or ()), stored)
+        return memory.with_stored_choices(config, stored, jax.device_count())
 
     @property
     def _spec(self) -> RunSpec:
+        if self._corpus is None:
+            return spec_without_new_text(self._source, self._config, self._start_digests)
         return RunSpec(self._config, digests_of(self._config, self._corpus, self._start_digests))
 
     def trainer(self) -> Trainer:
+        assert self._corpus
         config = memory.fitted_here(self._config)
         length = self._source.max_length
         return Trainer(config, self._corpus, self._folder.path, start=self._start_digests, start_length=length)
@@ -170,13 +190,19 @@ class Retrofit:
         return weights, result
 
     def _result(self, losses: dict[int, list[float]]) -> dict[str, Any]:
-        result: dict[str, Any] = {"full_layers": self._full_layers} if self._retrofit.full_layers else {}
+        before = self._retrofit.base
+        after = self._config
+        converted = [layer for layer in self._retrofit.new if layer not in (self._full_layers or ())]
+        result: dict[str, Any] = {"changes": changed_layers(before, after, converted)}
+        result |= cache_sizes(before, after, max(self._source.max_length or 0, after.train.length))
+        if self._retrofit.full_layers:
+            result["full_layers"] = self._full_layers
         for count, loss, is_indexer in (("indexers", "kl", True), ("new_mixers", "error", False)):
             layers = [layer for layer in losses if kinds.has_indexer(self._retrofit.new[layer]) == is_indexer]
             result[count] = len(layers)
             if layers:
-                before, after = np.mean([losses[layer] for layer in layers], axis=0).tolist()
-                result |= {f"{loss}_before": before, f"{loss}_after": after}
+                first, last = np.mean([losses[layer] for layer in layers], axis=0).tolist()
+                result |= {f"{loss}_before": first, f"{loss}_after": last}
         return result
 
     def _choose(self, original: Model, converted: Model) -> list[int]:
@@ -184,7 +210,7 @@ class Retrofit:
         sequences = self._subset.sequences
         tokens = self._retrofit.choice_tokens
         count = -(-tokens // sequences.length)
-        used = self._subset.chosen.tolist() if self._distilled_layers else []
+        used = self._subset.chosen.tolist() if self._retrofit.distilled_layers else []
         pool = sequences.sample(2 * (count + len(used)) * sequences.length)
         unused = np.setdiff1d(pool, used)
         if len(unused):
@@ -194,22 +220,20 @@ class Retrofit:
         return choose_full_layers(original, converted, self._retrofit.groups, self._retrofit.full_layers or 0, batch)
 
     def _start(self, weights: Weights) -> None:
+        """Notes what the warm-up depends on, or refuses a folder that was begun with other settings."""
         wanted = {f"warm_up.{key}": value for key, value in self._settings.model_dump().items()} | {
             "train.length": self._all.train.length,
             "train.packed": self._all.train.packed,
             "the indexers": {name: list(weight.shape) for name, weight in self._abstract.weights().items()},
             "the model's weights": checksums({"weights": weights}),
-            "the training text": self._corpus.train.digest,
+            "the training text": (self._spec.digests.data or {}).get("train"),
             "full_layers": self._retrofit.full_layers and [self._retrofit.full_layers, self._retrofit.choice_tokens],
         }
         if self._retrofit.full_layers or not all(map(kinds.has_indexer, self._retrofit.new.values())):
-            wanted["the new layers"] = self._all.on_any_device().model_dump()["mixers"]
+            wanted[migrate.NEW_LAYERS] = self._all.on_any_device().model_dump()["mixers"]
         path = self._kept / "settings.json"
         if path.exists():
-            stored = read_json(path)
-            if "the new layers" in stored:  # read again, it has the keys that layers have gained since
-                with contextlib.suppress(InputError):
-                    stored["the new layers"] = self._all.replace(mixers=stored["the new layers"]).model_dump()["mixers"]
+            stored = migrate.warm_up_settings(read_json(path), self._all)
             changed = [key for key in wanted if stored.get(key) != wanted[key]]
             if changed:
                 raise InputError(f"{self._kept} differs in {' and '.join(changed)}; choose another --out")
@@ -226,9 +250,9 @@ class Retrofit:
         self._folder.keep_text_files(self._source.text_files())
         write_json(path, wanted)
 
-    def _students(self, model: Model) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+    def _students(self, model: Model) -> Iterator[tuple[int, Student]]:
         """Yields the new weights of each layer that has some."""
-        layers = self._distilled_layers
+        layers = self._retrofit.distilled_layers
         missing = [layer for layer in layers if not self._student_path(layer).exists()]
         with terminal.Progress("warm-up") as progress:
             for done, (layer, student) in enumerate(self._distil(model, missing), len(layers) - len(missing) + 1):
@@ -239,18 +263,9 @@ class Retrofit:
             yield layer, read_student(self._student_path(layer))
 
     @property
-    def _distilled_layers(self) -> list[int]:
-        """Lists the layers that get new weights. A window has nothing to learn, and nor has an indexer's follower."""
-        layers = []
-        for layer, new in self._retrofit.new.items():
-            gets_an_indexer = kinds.has_indexer(new) and not dict(new)["choice_from"]
-            if gets_an_indexer or not kinds.has_softmax(new):
-                layers.append(layer)
-        return layers
-
-    @property
     def _subset(self) -> EvalSubset:
         """Returns the text to distil on."""
+        assert self._corpus
         sequences = self._corpus.sequences("train", self._all.train)
         wanted = self._settings.sequences or 1
         is_short = all(map(kinds.has_indexer, self._retrofit.new.values())) and not sequences.stream.mix
@@ -262,7 +277,7 @@ class Retrofit:
             log.warning("The training text has only %d sequences, so the warm-up takes those", count)
         return [passage.batch for passage in self._subset.passages(1)]
 
-    def _distil(self, model: Model, layers: list[int]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+    def _distil(self, model: Model, layers: list[int]) -> Iterator[tuple[int, Student]]:
         """Yields each layer's student, in one pass over the model. An indexer waits for the layers that it serves."""
         if not layers:
             return
@@ -270,7 +285,7 @@ class Retrofit:
         segment_ids = np.stack([batch.segment_ids for batch in batches])
         teachers = {layer: [layer, *self._all.followers(layer, "choice")] for layer in layers}
         student_of = {teacher: layer for layer in layers for teacher in teachers[layer]}
-        waiting: dict[int, tuple[jax.Array, Targets]] = {}  # an indexer's input, and the sum of its targets so far
+        lessons: dict[int, _Lesson] = {}  # of the indexers that are waiting
 
         for reached, of_batches in enumerate(itertools.islice(model.mixer_inputs(batches), max(student_of) + 1)):
             if reached not in student_of:
@@ -278,26 +293,37 @@ class Retrofit:
             layer = student_of[reached]
             teacher = model.mixers[reached]
             inputs = jax.tree.map(lambda *arrays: jnp.stack(arrays), *of_batches)
-            new = self._retrofit.new[layer]
-            if not kinds.has_indexer(new):
-                student = inherit(self._student(layer), teacher, inputs.x[:4, 0], segment_ids[:4, 0])
-                yield layer, _checked(layer, *distil_mixer(student, teacher, inputs, segment_ids, self._settings))
+            if not kinds.has_indexer(self._retrofit.new[layer]):
+                yield layer, self._new_mixer(layer, teacher, inputs, segment_ids)
                 continue
-
-            _, key = self._keys(layer)
-            targets = attention_targets(teacher, inputs, segment_ids, key, dict(new).get("block", 1), self._settings)
-            x = inputs.x
-            if layer in waiting:
-                x, earlier = waiting[layer]
-                targets = targets._replace(weights=earlier.weights + targets.weights)
-            waiting[layer] = x, targets
+            lessons[layer] = self._with_teacher(lessons.get(layer), layer, teacher, inputs, segment_ids)
             if reached == teachers[layer][-1]:
-                # The KL from the teachers' mean has the gradient of the mean of their KLs.
-                del waiting[layer]
-                targets = targets._replace(weights=targets.weights / len(teachers[layer]))
-                student = self._student(layer)
-                nnx.update(student, nnx.state(model.mixers[layer]))
-                yield layer, _checked(layer, *distil_indexer(student, x, segment_ids, targets, key, self._settings))
+                yield layer, self._new_indexer(layer, model.mixers[layer], lessons.pop(layer), segment_ids)
+
+    def _new_mixer(self, layer: int, teacher: Mixer, inputs: MixerInput, segment_ids: np.ndarray) -> Student:
+        """Distils a mixer from the output of the one that it replaces."""
+        student = inherit(self._student(layer), teacher, inputs.x[:4, 0], segment_ids[:4, 0])
+        return _checked(layer, *distil_mixer(student, teacher, inputs, segment_ids, self._settings))
+
+    def _with_teacher(
+        self, lesson: _Lesson | None, layer: int, teacher: Mixer, inputs: MixerInput, segment_ids: np.ndarray
+    ) -> _Lesson:
+        """Adds one more layer's attention weights to what the indexer of `layer` is to learn."""
+        _, key = self._keys(layer)
+        block = dict(self._retrofit.new[layer]).get("block", 1)
+        targets = attention_targets(teacher, inputs, segment_ids, key, block, self._settings)
+        if lesson is None:
+            return _Lesson(inputs.x, targets, teachers=1)
+        summed = targets._replace(weights=lesson.targets.weights + targets.weights)
+        return _Lesson(lesson.x, summed, lesson.teachers + 1)
+
+    def _new_indexer(self, layer: int, attention: Mixer, lesson: _Lesson, segment_ids: np.ndarray) -> Student:
+        """Distils an indexer for that attention. The KL from its teachers' mean has the gradient of their mean KL."""
+        _, key = self._keys(layer)
+        targets = lesson.targets._replace(weights=lesson.targets.weights / lesson.teachers)
+        student = self._student(layer)
+        nnx.update(student, nnx.state(attention))
+        return _checked(layer, *distil_indexer(student, lesson.x, segment_ids, targets, key, self._settings))
 
     def _keys(self, layer: int) -> jax.Array:
         """Returns the random keys for a student's weights, and for its queries."""
@@ -309,11 +335,12 @@ class Retrofit:
 
     def _save(self, weights: Weights, result: dict[str, Any]) -> None:
         backends = backend_choices(self._config, Model.abstract(self._config))
-        write_model(self._folder, self._source, self._spec, weights, backends=backends)
+        paths = {} if self._corpus else inherited_paths(self._source, self._folder)
+        write_model(self._folder, self._source, self._spec, weights, backends=backends, **paths)
         write_json(self._folder.path / "result.json", result)
 
 
-def _checked(layer: int, trained: nnx.Module, losses: jax.Array) -> dict[str, np.ndarray]:
+def _checked(layer: int, trained: nnx.Module, losses: jax.Array) -> Student:
     """Returns a student's weights and losses, as they are stored."""
     if not jnp.isfinite(losses).all():
         raise RunError(f"the loss of layer {layer} is not finite; lower warm_up.learning_rate")

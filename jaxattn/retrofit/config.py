@@ -15,7 +15,8 @@ from jaxattn.config.run import RunConfig
 from jaxattn.errors import InputError, unknown
 from jaxattn.retrofit.distillation import INDEXER_LEARNING_RATE, WarmUp
 from jaxattn.runtime.schema import Section
-from jaxattn.training.starting_points import going_on_from
+from jaxattn.runtime.units import listed
+from jaxattn.training.starting_points import going_on_from, with_fresh_optimizer
 
 _OF_THE_MASK = ("sink_tokens", "global_every", "cache_positions")
 _FOR_INDEXERS = WarmUp(sequences=6, learning_rate=INDEXER_LEARNING_RATE)
@@ -50,11 +51,32 @@ class RetrofitConfig(NamedTuple):
     choice_tokens: int
     warm_up: WarmUp
     trains_everything: bool
+    has_text: bool = False  # whether `base.data` is text to read, and not only the model's record of its own
 
     def run(self, kept: Container[int] = ()) -> RunConfig:
         old = enumerate(map(self.base.mixer, self.base.layers))
         layers = [mixer if layer in kept else self.new.get(layer, mixer) for layer, mixer in old]
         return self.base.with_layers(layers).replace(architecture=None)
+
+    @property
+    def distilled_layers(self) -> list[int]:
+        """Lists the layers that get new weights. A window has nothing to learn, and nor has an indexer's follower."""
+        layers = []
+        for layer, new in self.new.items():
+            gets_an_indexer = kinds.has_indexer(new) and not dict(new)["choice_from"]
+            if gets_an_indexer or not kinds.has_softmax(new):
+                layers.append(layer)
+        return layers
+
+    @property
+    def uses_of_text(self) -> list[str]:
+        """Lists the steps of this conversion that read text."""
+        uses = {
+            "distil the new layers": self.distilled_layers,
+            "choose the full_layers": self.full_layers,
+            "train the model": self.trains_everything,
+        }
+        return [use for use, is_needed in uses.items() if is_needed]
 
     @property
     def groups(self) -> list[list[int]]:
@@ -79,7 +101,8 @@ def read_retrofit(
     for key in changes:
         if key not in ("data", "train"):
             raise unknown("section", key, ["data", "train", *_Own.model_fields])
-    base = RunConfig.parse(going_on_from(source, changes, defaults))
+    train_changes = {key: changes[key] for key in changes if key != "data"}
+    base = RunConfig.parse(with_fresh_optimizer(source, source.config.data.model_dump(), train_changes, defaults))
     has_budget = presets.sets_a_budget(changes)
     new = _converted(base, to, own)
     if not new and not (has_budget and any(kinds.has_indexer(base.mixer(name)) for name in base.pattern)):
@@ -92,7 +115,15 @@ def read_retrofit(
         raise InputError(
             f"full_layers={own.full_layers} would keep all of the {len(new)} layers that can be converted{sharing}"
         )
-    return config
+    # Text that nothing reads is still taken if the user describes it, since it becomes the new run's own.
+    describes_text = presets.section(changes, "data").keys() - {"cache_dir"}
+    if not (config.uses_of_text or describes_text):
+        return config
+    if not (source.has_own_text or describes_text):
+        raise InputError(
+            f"{source.name} has no training text of its own; name some with --data, to {listed(config.uses_of_text)}"
+        )
+    return config._replace(base=RunConfig.parse(going_on_from(source, changes, defaults)), has_text=True)
 
 
 def _converted(base: RunConfig, to: str, own: _Own) -> dict[int, MixerSettings]:

@@ -145,13 +145,21 @@ def fine_tuning(
 
 
 def going_on_from(source: Source, changes: presets.Tree, defaults: presets.Tree | None = None) -> presets.Tree:
-    """Returns the config that trains a stored model further, with a fresh optimiser, at its last learning rate."""
+    """Returns the config that trains a stored model further, on its own text or on the text that `changes` name."""
     data_changes = presets.section(changes, "data")
     if "tokenizer" in data_changes:
         raise InputError("data.tokenizer can't be set: the model keeps its own")
-    base = source.config.model_dump() | {"data": _data_to_go_on_with(source, data_changes)}
+    data = _data_to_go_on_with(source, data_changes)
     if source.text_files():
-        base["data"]["tokenizer"] = PUBLISHED_TOKENIZER
+        data["tokenizer"] = PUBLISHED_TOKENIZER
+    return with_fresh_optimizer(source, data, changes, defaults)
+
+
+def with_fresh_optimizer(
+    source: Source, data: presets.Tree, changes: presets.Tree, defaults: presets.Tree | None = None
+) -> presets.Tree:
+    """Returns a stored model's config with that `data` section, and a fresh optimiser at its last learning rate."""
+    base = source.config.model_dump() | {"data": data}
     train = source.config.train
     fresh: presets.Tree = {
         "steps": 1,

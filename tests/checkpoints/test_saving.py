@@ -98,7 +98,7 @@ def test_the_harness_scores_it(saved):
 @slow
 def test_it_is_exported_and_converted(saved, tmp_path):
     jaxattn.export(saved.path, tmp_path / "exported")
-    retrofit(saved.path, tmp_path / "windows", saved.text, {"model.window": 2}, to="window")
+    retrofit(saved.path, tmp_path / "windows", overrides={"model.window": 2}, to="window")
     for name in ("exported", "windows"):
         chex.assert_trees_all_equal(jaxattn.load(tmp_path / name).weights(), saved.edited.weights())
 

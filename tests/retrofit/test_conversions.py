@@ -29,9 +29,10 @@ def text(tmp_path):
 def test_a_window_needs_no_training_and_keeps_every_weight(text, tmp_path):
     model, overrides = checkpoint(tmp_path / "model"), {"model.window": 3, "train.length": 24}
     result = retrofit(model, tmp_path / "out", text, overrides, to="streaming")
-    assert (
-        result == retrofit(model, tmp_path / "out", text, overrides, to="streaming") == {"indexers": 0, "new_mixers": 0}
-    )
+    assert result == retrofit(model, tmp_path / "out", text, overrides, to="streaming")
+    window = {"kind": "window", "window": 3, "sink_tokens": 4}
+    assert result["changes"] == [{"layers": [0, 1], "before": {"kind": "attention"}, "after": window}]
+    assert result["indexers"] == result["new_mixers"] == 0
     converted, original = jaxattn.load(tmp_path / "out"), jaxattn.load(model)
     chex.assert_trees_all_equal(converted.weights(), original.weights())
     masked = jaxattn.evaluate(original, text, 24, 48, window=3, sink_tokens=4)
