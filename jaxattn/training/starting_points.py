@@ -84,7 +84,9 @@ def _model_to_go_on_from(config: RunConfig) -> Source:
     if config.train.continue_from is None:
         assert config.train.start_from
         return find_finished(config.train.start_from)
-    source = find_source(RunFolder.open(config.train.continue_from).path)
+    folder = RunFolder.open(config.train.continue_from)
+    folder.check_has_optimizer_state()
+    source = find_source(folder.path)
     tokenizer = source.config.data.tokenizer
     if config.data.tokenizer != tokenizer:
         raise InputError(f"train.continue_from: {source.name} has data.tokenizer={tokenizer}, which it must keep")
@@ -143,13 +145,21 @@ def fine_tuning(
 
 
 def going_on_from(source: Source, changes: presets.Tree, defaults: presets.Tree | None = None) -> presets.Tree:
-    """Returns the config that trains a stored model further, with a fresh optimiser, at its last learning rate."""
+    """Returns the config that trains a stored model further, on its own text or on the text that `changes` name."""
     data_changes = presets.section(changes, "data")
     if "tokenizer" in data_changes:
         raise InputError("data.tokenizer can't be set: the model keeps its own")
-    base = source.config.model_dump() | {"data": _data_to_go_on_with(source, data_changes)}
+    data = _data_to_go_on_with(source, data_changes)
     if source.text_files():
-        base["data"]["tokenizer"] = PUBLISHED_TOKENIZER
+        data["tokenizer"] = PUBLISHED_TOKENIZER
+    return with_fresh_optimizer(source, data, changes, defaults)
+
+
+def with_fresh_optimizer(
+    source: Source, data: presets.Tree, changes: presets.Tree, defaults: presets.Tree | None = None
+) -> presets.Tree:
+    """Returns a stored model's config with that `data` section, and a fresh optimiser at its last learning rate."""
+    base = source.config.model_dump() | {"data": data}
     train = source.config.train
     fresh: presets.Tree = {
         "steps": 1,
@@ -170,11 +180,11 @@ def _data_to_go_on_with(source: Source, changes: presets.Tree) -> presets.Tree:
     """Returns the `data` section. A run keeps its held-out text, since any other may be text that it trained on."""
     cache = {key: changes[key] for key in changes if key == "cache_dir"}
     if not changes.keys() & {"source", "mix"}:
-        if source.spec is None:
+        if not source.has_own_text:
             raise InputError(f"{source.name} has no training text of its own; name some with --data")
         return source.own_corpus(cache)[0].model_dump(exclude={"ignore_earlier"})
     data = source.config.data.model_dump(include={"tokenizer", "held_out", "overlap_bytes", *OF_ANY_FILE})
-    if source.spec is None:
+    if not source.has_own_text:
         return data
     try:
         trained_on, _ = source.own_corpus(cache)
