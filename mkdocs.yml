@@ -6,6 +6,8 @@ nav:
   - Home: index.md
   - Learn:
       - layers.md
+      - your-own-model.md
+      - decoding.md
       - tutorial.md
       - python.md
       - which-one.md

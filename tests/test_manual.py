@@ -12,6 +12,7 @@ import pytest
 import jaxattn
 from jaxattn import layers, ops, retrofit, tasks, testing, tuning
 from jaxattn.layers.mixer import MIXERS
+from tests.models import KINDS, tiny_layer
 
 pytestmark = pytest.mark.slow
 
@@ -49,11 +50,25 @@ def run_examples(page, count=None):
             exec(compile(example, f"{page}, example {number}", "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if EXAMPLES[name]])
+@pytest.mark.parametrize("page", [name for name in PAGES if EXAMPLES[name] and name != "your-own-model.md"])
 def test_a_pages_examples_run(page):
     if page != "python.md" and "runs/first" in "".join(EXAMPLES[page]):
         run_examples("python.md", count=1)  # as the page tells its reader to
     run_examples(page)
+
+
+def test_the_page_that_asks_for_four_devices_runs_in_a_process_of_its_own(tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(EXAMPLES["your-own-model.md"]))
+    subprocess.run([sys.executable, tmp_path / "page.py"], check=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_layer_can_roll_back_and_have_its_rows_rearranged(kind):
+    imports, *examples = EXAMPLES["decoding.md"]
+    namespace = {"layer": tiny_layer(kind, **({"sink_tokens": 2} if "window" in kind else {}))}
+    exec(re.sub(r"^layer = .*$", "", imports, flags=re.MULTILINE), namespace)
+    exec("\n".join(examples), namespace)
+    assert namespace["cache"].can_truncate == (kind in ("attention", "mla", "dsa", "mla-dsa"))
 
 
 def test_the_notebook_runs_and_draws_its_plots(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from jaxattn.layers.dsa import DeepSeekSparseAttention
 from jaxattn.layers.indexer import Indexer, Projections, layer_norm
 from jaxattn.layers.mixer import Activations
-from jaxattn.layers.parts import Channels, RMSNorm, projection, split_heads, validated
+from jaxattn.layers.parts import Channels, RMSNorm, on_every_device, projection, split_heads, validated
 from jaxattn.layers.pooling import MeanPooling
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.segments import Positions
@@ -91,4 +91,4 @@ class MeanIndexer(Indexer):
     def project(self, x: Activations, query_input: Channels, positions: Positions) -> Projections:
         q = self.rope(self.q_norm(split_heads(self.q(query_input), self.dim)), positions)
         w = jnp.full_like(q[..., 0], self.dim**-0.5, jnp.float32)
-        return q, self.k(x), w
+        return q, on_every_device(self.k(x)), w

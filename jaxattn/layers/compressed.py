@@ -26,6 +26,7 @@ from jaxattn.layers.parts import (
     grouped_projection,
     head_size,
     join_heads,
+    on_every_device,
     projection,
     projection_flops,
     split_heads,
@@ -211,7 +212,7 @@ class CompressedAttention(SoftmaxMixer):
     def project(self, x: Activations, positions: Positions) -> tuple[PerHead, KeysValues]:
         """Returns the queries, and the one array that is each raw token's key and value."""
         q = unit_rms(split_heads(self.q(self.low_rank_query(x)), self.head_dim), self.norm_eps).astype(self.dtype)
-        raw = self.kv_norm(self.kv(x))[:, :, None]
+        raw = self.kv_norm(on_every_device(self.kv(x)))[:, :, None]
         return self.rope(q, positions), (self.rope(raw, positions),)
 
     def low_rank_query(self, x: Activations) -> Channels:

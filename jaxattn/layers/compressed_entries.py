@@ -14,7 +14,7 @@ from jaxattn import ops
 from jaxattn.layers.indexer import Indexer, Projections
 from jaxattn.layers.mask import Mask
 from jaxattn.layers.mixer import Activations
-from jaxattn.layers.parts import Channels, PerHead, RMSNorm, projection, split_heads
+from jaxattn.layers.parts import Channels, PerHead, RMSNorm, on_every_device, projection, split_heads
 from jaxattn.layers.pooling import SoftmaxPooling
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.segments import Positions
@@ -44,7 +44,7 @@ class Compressor(nnx.Module):
         self.gates = projection(width, self.pooling.channels // 2, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Activations) -> Channels:
-        return jnp.concatenate([self.values(x), self.gates(x)], axis=-1)
+        return on_every_device(jnp.concatenate([self.values(x), self.gates(x)], axis=-1))
 
 
 class CompressedIndexer(Indexer):
@@ -79,7 +79,7 @@ class CompressedIndexer(Indexer):
     def project(self, x: Activations, query_input: Channels, positions: Positions) -> Projections:
         q = self.rope(split_heads(self.q(query_input), self.dim), positions)
         w = self.w(x).astype(jnp.float32) * (self.heads * self.dim) ** -0.5
-        return q, jnp.concatenate([self.values(x), self.gates(x)], axis=-1), w
+        return q, on_every_device(jnp.concatenate([self.values(x), self.gates(x)], axis=-1)), w
 
 
 @dataclasses.dataclass(frozen=True)

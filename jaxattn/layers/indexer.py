@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxattn.layers.mixer import Activations
-from jaxattn.layers.parts import Channels, PerHead, projection, projection_flops, split_heads
+from jaxattn.layers.parts import Channels, PerHead, on_every_device, projection, projection_flops, split_heads
 from jaxattn.layers.pooling import NoPooling, Pooling, SoftmaxPooling
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.segments import Positions
@@ -86,8 +86,8 @@ class LightningIndexer(Indexer):
 
     def project(self, x: Activations, query_input: Channels, positions: Positions) -> Projections:
         q = self.rope(split_heads(self.q(query_input), self.dim), positions)
-        k = self.k_norm(self.k(x))
+        k = self.k_norm(on_every_device(self.k(x)))
         w = self.w(x).astype(jnp.float32) * (self.heads * self.dim) ** -0.5
         if self.gate is None:
             return q, self.rope.of_one_head(k, positions), w
-        return q, jnp.concatenate([k, self.gate(x)], axis=-1), w
+        return q, jnp.concatenate([k, on_every_device(self.gate(x))], axis=-1), w

@@ -20,6 +20,7 @@ from jaxattn.layers.parts import (
     compute_dtype,
     head_size,
     join_heads,
+    on_every_device,
     projection,
     projection_flops,
     split_heads,
@@ -164,7 +165,7 @@ class LatentAttention(SoftmaxMixer):
         query_input = x if low_rank is None else low_rank
         queries = split_heads(self.q(query_input), self.head_dim + self.rope_dim)
         q, q_rope = jnp.split(queries, [self.head_dim], axis=-1)
-        latent, k_rope = jnp.split(self.kv_down(x)[:, :, None], [self.latent_dim], axis=-1)
+        latent, k_rope = jnp.split(on_every_device(self.kv_down(x))[:, :, None], [self.latent_dim], axis=-1)
         return q, self.rope(q_rope, positions), self.kv_norm(latent), self.rope(k_rope, positions)
 
     def _join(self, values: PerHead, x: Activations) -> Activations:

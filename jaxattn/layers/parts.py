@@ -118,6 +118,13 @@ def split_heads(x: Float[Array, "*leading channels"], head_dim: int) -> Float[Ar
     return jnp.reshape(x, (*x.shape[:-1], heads, head_dim), out_sharding=sharding)
 
 
+def on_every_device(x: Channels) -> Channels:
+    """Returns channels that all heads read, whole, even if a sharding rule has split the projection that made them."""
+    if spec_of(x)[-1] is None:
+        return x
+    return jax.sharding.reshard(x, sharding_on_mesh_of(x, *spec_of(x)[:-1]))
+
+
 def join_heads(x: PerHead) -> Channels:
     return x.reshape(*x.shape[:2], -1)
 

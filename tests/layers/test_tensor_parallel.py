@@ -79,6 +79,22 @@ def test_only_a_key_head_that_devices_share_is_sent_to_them(kind, keywords):
     on_four_devices(compare_with_one_device, kind, keywords, (2, 2), one_head_of_a_sequence)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_users_rule_that_splits_every_kernel_traces(kind):
+    def by_rule(path, weight):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        spec = jax.P() if "kernel" not in name else jax.P("model") if name.startswith("out.") else jax.P(None, "model")
+        stays_whole = name.startswith("groups.") or weight.shape[-1] % 2
+        return jax.device_put(weight, jax.P() if stays_whole else spec)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+        layer = jax.tree.map_with_path(by_rule, tiny_layer(kind, heads=4, head_dim=4))
+        y, *_ = jax.eval_shape(train_and_decode, layer, X, IDS, SEQ_LENGTHS)
+    assert y.shape == X.shape and not any(y.sharding.spec)
+
+
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_what_cannot_be_split_is_refused_by_name():
     layer = nnx.eval_shape(lambda: layers.GatedDeltaNet(12, heads=3, rngs=nnx.Rngs(0)))

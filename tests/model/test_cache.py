@@ -34,6 +34,36 @@ def subject(name):
     return model, (tokens := random_tokens(2, 41)), np.asarray(model(tokens))
 
 
+def lowered_after_a_draft(model, tokens):
+    """Returns the cache after 16 tokens, whose lengths say that one sequence has 12 of them."""
+    _, cache = model.extend(tokens[:, :16], model.init_cache(2, 48))
+    return cache.replace(lengths=cache.lengths - np.int32([4, 0]))
+
+
+@pytest.mark.parametrize("name", ["full", pytest.param("glm-5.2", marks=pytest.mark.slow)])
+def test_lowering_the_lengths_takes_tokens_back_where_each_has_its_own_slot(name):
+    model, tokens, expected = subject(name)
+    lowered = lowered_after_a_draft(model, np.where(np.arange(41) < [[12], [16]], tokens, 0))
+    logits, cache = model.extend(np.stack([tokens[0, 12:28], tokens[1, 16:32]]), lowered)
+    assert relative_error(logits, np.stack([expected[0, 12:28], expected[1, 16:32]])) < 1e-4
+    assert cache.lengths.tolist() == [28, 32]
+    with pytest.raises(InputError, match=r"from \[28, 32\] to \[29, 33\], but they can only be lowered"):
+        model.extend(tokens[:, :1], cache.replace(lengths=cache.lengths + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [("local-global",), ("full", "mixers.global.canon_taps=2")], ids=str)
+def test_lowering_the_lengths_is_refused_for_any_other_model(overrides):
+    model, tokens = tiny_model(*overrides), random_tokens(2, 16)
+    cache = lowered_after_a_draft(model, tokens)
+    with pytest.raises(InputError, match="can't give tokens back; to roll back, keep the earlier cache"):
+        model.extend(tokens, cache)
+    extend = jax.jit(Model.extend)
+    for _ in range(2):
+        logits, cache = extend(model, tokens, cache)
+        assert np.isnan(logits[0]).all() and np.isfinite(logits[1]).all()
+
+
 def in_pieces(model, tokens, sizes, cache=None, mask=None):
     cache, logits = cache or model.init_cache(*tokens.shape), []
     for end, size in zip(np.cumsum(sizes), sizes, strict=True):

@@ -30,6 +30,15 @@ def test_a_run_that_stopped_halfway_loads_and_resumes(version, tmp_path, monkeyp
     np.testing.assert_allclose(losses_of(Path("run")), expected["losses"], rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_published_model_that_was_saved_without_text_loads():
+    folder = Path(__file__).with_name("format-3-saved")
+    expected = json.loads((folder / "expected.json").read_text())
+    model = jaxattn.load(folder / "run")
+    assert list(model.tokenizer.encode(expected["text"])) == expected["tokens"]
+    np.testing.assert_allclose(model([expected["tokens"]])[0, -1, :16], expected["logits"], atol=1e-4)
+
+
 @pytest.mark.parametrize(("devices", "dtype"), [("1 x cpu", "float32"), ("1 x Tesla T4", "bfloat16")])
 def test_an_old_run_tells_the_type_that_auto_stood_for(tmp_path, devices, dtype):
     run = shutil.copytree(Path(__file__).with_name("format-2") / "run", tmp_path / "run")

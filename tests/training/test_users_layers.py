@@ -53,6 +53,26 @@ def define(base=Holder, **members):
     return type("Mine", (base,), {"kind": "test-mine", "__module__": __name__} | members)
 
 
+def sowing(self, x, segment_ids=None):
+    self.sow(nnx.Intermediate, "gate", jnp.tanh(x))
+    self.sow(nnx.Intermediate, "loss", 1000 * self.used[0, 0])
+    self.sow(nnx.Intermediate, "undefined", jnp.nan)
+    return Holder.__call__(self, x, segment_ids)
+
+
+@pytest.mark.slow
+def test_a_sown_scalar_reaches_the_log_and_changes_nothing_else(tiny, tmp_path):
+    more = "train.remat=true", "train.micro_batches=2"
+    define()
+    tiny.trainer(tmp_path / "plain", MINE, *more).run()
+    define(__call__=sowing)
+    tiny.trainer(tmp_path / "sowing", MINE, *more).run()
+    plain, sown = read_metrics(tmp_path / "plain"), read_metrics(tmp_path / "sowing")
+    assert sown[0].keys() - plain[0].keys() == {"sown/loss/0"}
+    assert sown[0]["sown/loss/0"] == pytest.approx(1000) != sown[-1]["sown/loss/0"]
+    assert [line["loss"] for line in sown] == pytest.approx([line["loss"] for line in plain], rel=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["train.shard_weights=true"]], ids=str)
 def test_buffers_are_stored_but_only_parameters_are_trained(tiny, tmp_path, more):
