@@ -178,12 +178,12 @@ class Attention(SoftmaxMixer):
         """Key/value heads that are too few to split stay whole on every device."""
         check_devices_divide(devices, heads=self.heads)
         kv_heads, _ = self.kv_shapes[0]
-        axes = {"q": -1, "gate": -1, "sink_logits": 0, "out.kernel": 0}
+        axes = {"q": -1, "gate": -1, "sink_logits": -1, "out.kernel": -2}
         if kv_heads % devices == 0:
             axes |= {"k": -1, "v": -1}
         for name, norm in (("q", self.q_norm), ("k", self.k_norm)):
-            if name in axes and norm is not None and norm.scale.size > self.head_dim:
-                axes[f"{name}_norm"] = 0
+            if name in axes and norm is not None and norm.scale.shape[-1] > self.head_dim:
+                axes[f"{name}_norm"] = -1
         return axes
 
 

@@ -35,7 +35,7 @@ from jaxattn.layers.parts import (
 )
 from jaxattn.layers.pooling import BlockKeys
 from jaxattn.layers.rope import Rope, RopeBase, RopeFraction, RopeScaling
-from jaxattn.layers.segments import Positions, positions
+from jaxattn.layers.segments import Positions, padding, positions
 from jaxattn.layers.sequence_parallel import SequenceShard, keys_in_reach
 from jaxattn.layers.sharing import Shared
 from jaxattn.layers.sliding_window import attend_to_ring, write_ring
@@ -43,7 +43,7 @@ from jaxattn.layers.softmax_mixer import MatrixRows, Queries, SoftmaxMixer
 from jaxattn.layers.sparse_mixing import Indices, bytes_of_a_choice, bytes_to_gather, gathering_backend
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.documents import past_of_queries
-from jaxattn.ops.sharding import sharding_on_mesh_of, spec_of
+from jaxattn.ops.sharding import sharded_like, sharding_on_mesh_of, spec_of
 from jaxattn.ops.softmax import Partial, masked_softmax, merged
 from jaxattn.ops.sparse.key_blocks import block_rows, block_starts, rows_in_past
 
@@ -234,11 +234,11 @@ class CompressedAttention(SoftmaxMixer):
     def head_axes(self, devices: int) -> dict[str, int]:
         """All heads share the tokens and the entries, so every device has the whole cache."""
         check_devices_divide(devices, heads=self.heads)
-        groups = self.groups.kernel.shape[1]
+        groups = self.groups.kernel.shape[-2]
         if groups == 1:
-            return {"q": -1, "sink_logits": 0, "groups": 0}
+            return {"q": -1, "sink_logits": -1, "groups": -3}
         check_devices_divide(devices, output_groups=groups)
-        return {"q": -1, "sink_logits": 0, "groups": 1, "out.kernel": 0}
+        return {"q": -1, "sink_logits": -1, "groups": -2, "out.kernel": -2}
 
     def _turned_back(self, attended: Partial, x: Activations, positions: Positions) -> Activations:
         """Returns the layer's output, in which a value's rotation depends only on its distance from the query."""
@@ -347,7 +347,8 @@ class CompressedAttention(SoftmaxMixer):
         entry_is_read = self._entry_mask_rows(x, segment_ids)
 
         def rows(queries: Queries) -> Float[Array, "batch queries heads time"]:
-            is_read = jnp.concatenate([in_window(queries), entry_is_read(queries)], axis=-1)
+            of_entries = entry_is_read(queries)
+            is_read = jnp.concatenate([sharded_like(in_window(queries), of_entries), of_entries], axis=-1)
             weights, lse = masked_softmax(self.scores(q[:, queries], keys), is_read[:, :, None])
             if with_sinks:
                 weights *= jax.nn.sigmoid(lse - self.sinks())[..., None]
@@ -375,6 +376,8 @@ class CompressedAttention(SoftmaxMixer):
     ) -> Float[Array, "batch ... time"]:
         batch, length, _ = x.shape
         block = self.mask.block
+        if segment_ids is None:
+            segment_ids = padding(x)  # which a mesh splits as it does x
         own_starts = jnp.broadcast_to(jnp.arange(length) - positions(segment_ids, x) % block, (batch, length))
         starts = block_starts(batch, length, block, segment_ids)
         has_entry = jnp.take_along_axis(starts, own_starts // block, axis=1, mode="clip") == own_starts

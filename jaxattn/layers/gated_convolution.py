@@ -85,7 +85,7 @@ class GatedConvolution(RecurrentMixer):
 
     def head_axes(self, devices: int) -> dict[str, int]:
         """It has no heads, so its channels are split."""
-        return {"inputs": -1, "conv": -1, "out.kernel": 0}
+        return {"inputs": -1, "conv": -1, "out.kernel": -2}
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         taps = self.conv.kernel.shape[0]

@@ -144,7 +144,7 @@ class GatedDeltaNet(RecurrentMixer):
 
     def head_axes(self, devices: int) -> dict[str, int]:
         check_devices_divide(devices, heads=self.heads)
-        return {"qkv": -1, "conv": -1, "beta": -1, "step": -1, "decay": 0, "gate": -1, "out.kernel": 0}
+        return {"qkv": -1, "conv": -1, "beta": -1, "step": -1, "decay": -1, "gate": -1, "out.kernel": -2}
 
     def _split(self, qkv: Channels) -> tuple[PerHead, PerHead, PerHead]:
         keys = self.key_heads * self.head_dim
@@ -245,6 +245,9 @@ class KimiDeltaAttention(GatedDeltaNet):
         self.min_log_decay = min_log_decay
         if min_log_decay is not None:
             self.decay.start_bounded(min_log_decay)
+
+    def head_axes(self, devices: int) -> dict[str, int]:
+        return super().head_axes(devices) | {"decay": -2}
 
     def _add_gates(self, width: int, linear: Any, rngs: nnx.Rngs) -> None:
         rank = self.head_dim

@@ -87,7 +87,7 @@ class LinearAttention(RecurrentMixer):
 
     def head_axes(self, devices: int) -> dict[str, int]:
         check_devices_divide(devices, heads=self.state_shape[0])
-        return {"qkv": -1, "out.kernel": 0}
+        return {"qkv": -1, "out.kernel": -2}
 
     def _qkv(self, x: Activations) -> tuple[PerHead, PerHead, PerHead]:
         check_shapes(x=(x, "batch time width"))
@@ -170,7 +170,7 @@ class LightningAttention(RecurrentMixer):
 
     def head_axes(self, devices: int) -> dict[str, int]:
         check_devices_divide(devices, heads=self.state_shape[0])
-        return {"qkv": -1, "gate": -1, "norm": -1, "out.kernel": 0}
+        return {"qkv": -1, "gate": -1, "norm": -1, "out.kernel": -2}
 
     def rates(self) -> Float[Array, " heads"]:
         heads = self.state_shape[0]

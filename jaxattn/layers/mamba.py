@@ -114,7 +114,7 @@ class Mamba(RecurrentMixer):
 
     def head_axes(self, devices: int) -> dict[str, int]:
         """Each channel of `u` is a head."""
-        return {"inputs": -1, "conv": -1, "selection": 0, "step": -1, "decay": 0, "skip": 0, "out.kernel": 0}
+        return {"inputs": -1, "conv": -1, "selection": -2, "step": -1, "decay": -2, "skip": -1, "out.kernel": -2}
 
     def _output(self, out: Channels, z: Channels) -> Activations:
         return self.out(out * show(self, "output_gate", jax.nn.silu(z)))
@@ -220,7 +220,7 @@ class Mamba2(RecurrentMixer):
         check_devices_divide(devices, heads=self.state_shape[0])
         if self.norm.groups > 1:
             check_devices_divide(devices, groups=self.norm.groups)
-        return {"inputs": -1, "conv": -1, "decay": 0, "skip": 0, "norm": 0, "out.kernel": 0}
+        return {"inputs": -1, "conv": -1, "decay": -1, "skip": -1, "norm": -1, "out.kernel": -2}
 
     def _output(self, out: Channels, z: Channels) -> Activations:
         return self.out(self.norm(out * show(self, "output_gate", jax.nn.silu(z))))

@@ -111,7 +111,7 @@ class Mixer(nnx.Module, abc.ABC):
 
         Returns:
             The axis that runs over heads, by a parameter's dotted path, or by an attribute for all the parameters in
-            it. Any other parameter stays whole.
+            it. Any other parameter stays whole. Counted from the end, an axis also fits a stack of layers.
         """
         raise InputError(f"{type(self).__name__} can't be split by heads: it has no head_axes")
 

@@ -180,7 +180,7 @@ class LatentAttention(SoftmaxMixer):
     def head_axes(self, devices: int) -> dict[str, int]:
         """All heads share the latent, so every device has the whole cache."""
         check_devices_divide(devices, heads=self.heads)
-        return {"q": -1, "k_up": -1, "v_up": -1, "gate": -1, "out.kernel": 0}
+        return {"q": -1, "k_up": -1, "v_up": -1, "gate": -1, "out.kernel": -2}
 
     def forward_flops(self, lengths: Lengths) -> Flops:
         """Counts the form of `__call__`, which builds every head's keys and values."""

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -260,14 +261,14 @@ def bytes_to_gather(rows: int, kv_shape: tuple[int, int]) -> int:
 
 def chosen_rows(layer: "SparseLayer", x: Activations, segment_ids: SegmentIds, shared: Shared | None) -> MatrixRows:
     """Returns a function that says which tokens some queries read."""
-    batch, length, _ = x.shape
+    length = x.shape[1]
     indices = _choose_or_follow(layer, x, segment_ids, "inference", None, shared).indices
     assert indices is not None
 
     def rows(queries: Queries) -> Bool[Array, "batch queries time"]:
         selection = Selection(indices[:, queries, None], queries[None], layer.mask.block)
-        empty = jnp.zeros((batch, len(queries), length + 1), bool)  # the last slot takes every -1
-        marked = jnp.put_along_axis(empty, selection.slots(length)[:, :, 0], True, axis=-1, inplace=False)
-        return marked[..., :length]
+        empty = jnp.zeros(length + 1, bool)  # the last slot takes every -1
+        mark = jax.vmap(jax.vmap(lambda slots: empty.at[slots].set(True)))
+        return mark(selection.slots(length)[:, :, 0])[..., :length]
 
     return rows

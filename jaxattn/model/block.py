@@ -150,7 +150,8 @@ class Block(nnx.Module):
         def call(mixer: Any) -> tuple[Activations, PyTree, Shared]:
             if self.owners or self.shares_as:
                 return mixer.extend_and_share(normed, cache, seq_lengths, self.followed(stream.shared))
-            return *mixer.extend(normed, cache, seq_lengths), {}
+            output, extended = mixer.extend(normed, cache, seq_lengths)
+            return output, extended, {}
 
         (mixed, cache, to_share), _ = call_and_collect(call, self.mixer)
         stream = stream._replace(shared=self.with_shared(stream.shared, to_share))

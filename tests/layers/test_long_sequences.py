@@ -54,7 +54,7 @@ def test_an_even_number_of_reflections_gives_the_state_back(kind, dtype, piece):
     def state_after(layer, cache):
         return jax.lax.fori_loop(0, LENGTH // piece, lambda _, cache: layer.extend(x, cache)[1], cache).state
 
-    assert relative_error(state_after(layer, layer.init_cache(2, LENGTH)._replace(state=state)), state) < 0.03
+    assert relative_error(state_after(layer, layer.init_cache(2, LENGTH).replace(state=state)), state) < 0.03
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float8_e4m3fn"])

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxattn import layers
 from jaxattn.errors import InputError
+from jaxattn.ops.sharding import spec_of
 from tests.four_devices import on_four_devices, run_and_find_gathers
 from tests.models import KINDS, relative_error, tiny_layer
 
@@ -93,6 +94,25 @@ def test_a_users_rule_that_splits_every_kernel_traces(kind):
         layer = jax.tree.map_with_path(by_rule, tiny_layer(kind, heads=4, head_dim=4))
         y, *_ = jax.eval_shape(train_and_decode, layer, X, IDS, SEQ_LENGTHS)
     assert y.shape == X.shape and not any(y.sharding.spec)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stack_of_layers_is_split_as_one_layer_is_and_can_be_captured(kind):
+    layer = tiny_layer(kind, heads=4)
+    stack = jax.tree.map(lambda weight: np.stack([weight] * 2), layer)
+
+    def specs(module):
+        return [spec_of(weight) for weight in jax.tree.leaves(layers.shard_heads(module, "model"))]
+
+    def attention_weights(layer, x):
+        return nnx.capture(layers.shard_heads(layer, "model"), layers.AttentionWeights)(x)[1]
+
+    with jax.set_mesh(jax.make_mesh((1, 2), ("data", "model"))):
+        assert specs(stack) == [(None, *spec) for spec in specs(layer)]
+        captured = jax.eval_shape(attention_weights, layer, jax.device_put(X, jax.P("data")))
+    assert all(weights.sharding.spec[:2] == ("data", "model") for weights in jax.tree.leaves(captured))
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

@@ -19,7 +19,7 @@ _NOT_GIVEN = object()
 def attention(q: Array, k: Array, v: Array, *, return_lse: Literal[True], **keywords: Any) -> tuple[Array, Array]: ...
 @overload
 def attention(q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **keywords: Any) -> Array: ...
-def attention(  # type: ignore[misc]
+def attention(
     q: Float[Array, "batch time heads dim"],
     k: Float[Array, "batch keys key_heads dim"],
     v: Float[Array, "batch keys key_heads value"],

@@ -1,6 +1,5 @@
 """`attention` in the form of an `attention_fn`, for Flax's own attention modules in NNX and in linen."""
 
-import functools
 from typing import Any
 
 import jax
@@ -74,9 +73,8 @@ def flax_attention(
     if sizes["time"] != sizes["keys"] and (sizes["time"] > 1 or is_causal):
         raise ValueError(f"flax_attention is for self-attention, not {sizes['time']} queries on {sizes['keys']} keys")
     q, k, v = common_float(*(jnp.asarray(x, dtype) for x in (query, key, value)))
-    on_a_backend = functools.partial(attention, q, k, v, window=window, backend=backend)
     if mask is None:
-        return on_a_backend()
+        return attention(q, k, v, window=window, backend=backend)
 
     mask = _with_all_axes(mask, q, sizes["keys"])
     slots = jnp.arange(sizes["keys"])
@@ -91,7 +89,7 @@ def flax_attention(
     past = past_of_queries(sizes["batch"], sizes["time"], sizes["keys"], segment_ids, None)
     return lax.cond(
         (mask == past.holds(slots)[:, None]).all(),
-        lambda: on_a_backend(segment_ids=segment_ids),
+        lambda: attention(q, k, v, window=window, segment_ids=segment_ids, backend=backend),
         lambda: _plain_attention(q, k, v, _in_window(mask, distances, window)),
     )
 
