@@ -65,7 +65,7 @@ def test_a_follower_with_its_owners_weights_and_input_gives_its_owners_output(ki
     for piece in np.split(X, [6, 7], axis=1):
         y, followers_y, caches = step(owner, follower, piece, caches)
         assert relative_error(followers_y, y) < 1e-6
-    assert sum(x.nbytes for x in jax.tree.leaves(caches[1])) == 2 * (follower.cache_bytes(13, 4) + 4)
+    assert sum(x.nbytes for x in jax.tree.leaves(caches[1])) == 2 * (follower.cache_bytes(13, 4) + 8)  # two counts
 
 
 def test_a_follower_refuses_what_it_would_misread():
