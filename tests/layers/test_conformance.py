@@ -12,6 +12,8 @@ from jaxattn.layers.mixer import MIXERS
 from jaxattn.testing import check_mixer
 from tests.models import each_kind
 
+SHORT_PIECES = (9, (3, 0)), (9, (9, 2)), (1, (1, 1)), (1, (0, 1)), (9, (5, 9)), (1, (1, 1))
+
 
 @pytest.mark.parametrize("kind", each_kind("attention", "gated-deltanet"))
 def test_every_kind_conforms(kind):
@@ -42,7 +44,11 @@ def test_every_kind_conforms(kind):
     ],
     ids=str,
 )
-def test_options_conform(kind, settings):
+def test_options_conform(kind, settings, monkeypatch):
+    """Each kind has crossed the ops' blocks above, and been tried in bfloat16. Those are most of a check's time."""
+    shorter = {"_LENGTH": 40, "_CUTS": (17,), "_DOCUMENT_STARTS": (17,), "_check_bfloat16": lambda *_: None}
+    for name, value in (shorter | {"_PIECES": SHORT_PIECES}).items():
+        monkeypatch.setattr(f"jaxattn.testing.{name}", value)
     check_mixer(MIXERS[kind], **settings)
 
 

@@ -30,7 +30,7 @@ def test_l_layers_of_window_w_reach_l_times_w_minus_1_plus_1_tokens():
     def last_token_after_each_layer(x):
         stream, outputs = Stream(x, {}, None), []
         for block in model.blocks:
-            stream, _ = block(stream, None, "train")
+            stream, _, _ = block(stream, None, "train")
             outputs.append(stream.x[0, -1].sum())
         return jnp.stack(outputs)
 
