@@ -50,7 +50,7 @@ def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
     - It declares at least half of the FLOPs that its projections cost.
     - It holds no RNG state, and doesn't change its own variables.
     - If it has a cache, any split into pieces gives the full pass's output, and the cache has the declared bytes.
-    - If it takes a `dtype`, its results in bfloat16 are finite, and near those in float32.
+    - In a bfloat16 model its results are finite, and near those in float32.
 
     The sequences have 300 tokens, so they cross blocks of 64, 128 and 256.
 
@@ -72,9 +72,8 @@ def check_mixer(mixer: type[Mixer], **settings: Any) -> None:
             _check_cache_bytes(layer)
             _check_extend(layer, x, full_pass)
         in_bfloat16 = nnx.eval_shape(lambda: _tiny_layer(mixer, settings, "bfloat16"))
-        if nnx.graphdef(in_bfloat16) != nnx.graphdef(layer):
-            nnx.update(in_bfloat16, nnx.state(layer))
-            _check_bfloat16(in_bfloat16, x, other, full_pass)
+        nnx.update(in_bfloat16, nnx.state(layer))
+        _check_bfloat16(in_bfloat16, x, other, full_pass)
     except InputError as error:
         raise AssertionError(f"the mixer fails: {error}") from None
 

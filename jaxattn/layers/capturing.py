@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError
@@ -49,7 +50,12 @@ def call_and_collect[Result](run: Callable[[Any], Result], layer: nnx.Module) ->
 
     scalars = {}
     for path, variable in nnx.to_flat_state(sown):
-        values = jax.tree.leaves(variable.get_value())
-        if values and all(jnp.ndim(value) == 0 for value in values):
+        value = variable.get_value()
+        values = value if isinstance(value, tuple) else (value,)  # by default, `sow` appends to a tuple
+        if values and all(map(_is_scalar, values)):
             scalars[".".join(map(str, path))] = jax.lax.stop_gradient(jnp.array(values, jnp.float32).mean())
     return result, scalars
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, ArrayLike) and jnp.ndim(value) == 0
