@@ -218,6 +218,11 @@ class CheckpointWriter(Checkpoints):
             self._set_aside(step)
         return problem
 
+    def wait(self) -> None:
+        """Waits until the last save has been read back. If it failed, `prune` or `close` says so."""
+        if self._last_save:
+            self._last_save.exception()
+
     def _wait_for_last_save(self) -> str | None:
         last_save = self._last_save
         self._last_save = None
