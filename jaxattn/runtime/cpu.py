@@ -1,6 +1,7 @@
 """Sets up a CPU for a small model, on which XLA's and the C library's defaults lose about half of the time."""
 
 import ctypes
+import functools
 import logging
 import os
 import platform
@@ -41,9 +42,20 @@ def _split_cores(batch: int) -> None:
 
 def _keep_freed_memory() -> None:
     """Stops glibc from handing each step's scratch memory back to the system, for the next step to fault in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    glibc = ctypes.CDLL(None)
-    glibc.mallopt(_M_MMAP_MAX, 0)
-    glibc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-    glibc.mallopt(_M_TOP_PAD, 1 << 26)
+    glibc = _glibc()
+    if glibc:
+        glibc.mallopt(_M_MMAP_MAX, 0)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        glibc.mallopt(_M_TOP_PAD, 1 << 26)
+
+
+def release_freed_memory() -> None:
+    """Hands freed memory back to the system. glibc keeps it for the thread that had it, and no other can use it."""
+    glibc = _glibc()
+    if glibc:
+        glibc.malloc_trim(0)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -23,6 +23,7 @@ from jaxattn.model.devices import Devices
 from jaxattn.ops import record
 from jaxattn.runtime import hosts
 from jaxattn.runtime.compilation_cache import kept_on_disk
+from jaxattn.runtime.cpu import release_freed_memory
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
@@ -146,7 +147,10 @@ class Trainer:
             checkpoints = CheckpointWriter(self.folder.path / "checkpoints", self.config.train.keep_checkpoints, ends)
             stack.callback(checkpoints.close)
             state, lines = self._latest(checkpoints, initial, had_finished=bool(earlier_result))
+            jax.block_until_ready(state)  # until then, the weights that it is copied from are alive
+            release_freed_memory()
             self._compile(state, steps_done=len(lines))
+            release_freed_memory()
             self._prepare_folder(checkpoints, had_finished=bool(earlier_result))
 
             state, last_line = self._train(state, lines, checkpoints, progress, callbacks)
@@ -274,6 +278,9 @@ class Trainer:
         def save(steps_done: int, state: State) -> None:
             hosts.run_on_process_zero(lambda: metrics_log.sync() if metrics_log else None)
             checkpoints.save(steps_done, **state._asdict())
+            if jax.default_backend() == "cpu":  # a step beside the save would need a second copy of the state
+                checkpoints.wait()
+                release_freed_memory()
 
         with metrics_log or contextlib.nullcontext(), Loop(self.plan, self._train_steps, self.corpus) as loop:
             state = self._train_steps[self.plan.number(last_line["step"])].placed(state)
