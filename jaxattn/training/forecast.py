@@ -16,6 +16,7 @@ from jaxattn.ops import record
 from jaxattn.runtime.chips import Chip, chip_called, read_chip
 from jaxattn.runtime.user_cache import user_cache
 from jaxattn.training import memory
+from jaxattn.training.custom_optimizer import Optimizer
 from jaxattn.training.plan import Plan, Stage
 from jaxattn.training.preflight import check_hardware, op_calls
 
@@ -83,11 +84,14 @@ class Machine(NamedTuple):
         return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
-def forecast(config: RunConfig, model: Model, plan: Plan, machine: Machine) -> dict[str, Any]:
+def forecast(
+    config: RunConfig, model: Model, plan: Plan, machine: Machine, optimizer: Optimizer | None = None
+) -> dict[str, Any]:
     """Returns the run's sizes and hours, which are None where they can't be told, and the trainer's `refusal`."""
     if machine.chip and config.model.dtype == "auto":
         config = config.with_dtype(machine.chip.dtype)
-    estimator = memory.MemoryEstimator(config)
+    estimator_for = memory.estimator_here if machine.is_here else memory.MemoryEstimator
+    estimator = estimator_for(config, optimizer)
     config = estimator.fitted(config, machine.chips, machine.capacity)
     stages = []
     refusal = None

@@ -1,6 +1,7 @@
-"""Estimates a step's memory, chooses ways to make it fit, and refuses a run that can't."""
+"""Estimates a run's memory, chooses ways to make it fit, and refuses a run that can't."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -15,6 +16,10 @@ from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.config.train import StepConfig
 from jaxattn.errors import InputError
+from jaxattn.layers.gated_deltanet import GatedDeltaNet
+from jaxattn.layers.indexer import Indexer
+from jaxattn.layers.mixer import Mixer
+from jaxattn.layers.recurrent_mixer import RecurrentMixer
 from jaxattn.layers.roles import describe_parameters
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.model.decoder import Model
@@ -22,30 +27,50 @@ from jaxattn.model.devices import Devices, split_axis
 from jaxattn.model.loss import logit_block
 from jaxattn.runtime import hosts
 from jaxattn.runtime.units import binary_bytes
+from jaxattn.training.custom_optimizer import Optimizer, with_learning_rate
 
 log = logging.getLogger(__name__)
 
-# The estimate aims within a fifth of the compiler's count for an H100, and is rougher elsewhere. So a choice leaves
-# room, and only a run that is far over is refused before it is compiled.
+# The estimate aims within a fifth of the compiler's count for an H100, and a quarter of a process's peak on a CPU. So a
+# choice leaves room, and only a run that is far over is refused before it is compiled.
 _ROOM = 1.25
 _FAR_OVER = 2
 # Fitted to steps that were built for an H100: the numbers that a block keeps for each output of a linear map, and the
 # bytes of a logit with its gradient.
 _KEPT_AN_OUTPUT = 2.1
 _BYTES_A_LOGIT = 9
+# What a process holds on a CPU beside its arrays, as measured. Each phase's program has code for every layer.
+_LIBRARIES = 500 << 20  # Python with JAX, Flax and Orbax, a tokenizer, and XLA's compiler once it has run
+_PROGRAM_A_LAYER = 16 << 20
+_COMPILING_A_LAYER = 16 << 20
+# The compiler's memory grows with a program's distinct kernels, which layers of one kind share. These have the most.
+_COMPILING_KERNELS = {Mixer: 64 << 20, Indexer: 200 << 20, GatedDeltaNet: 550 << 20}
+_READING_BACK = 256 << 20  # the arrays of a checkpoint that are checked at once, packed and unpacked
+# On a CPU, a recurrence keeps so many float32 numbers for each channel of its keys and values. Beyond a length, it
+# recomputes what is inside its chunks.
+_KEPT_A_CHANNEL = 10
+_KEPT_A_CHANNEL_IF_RECOMPUTED = 6
+_RECOMPUTED_BEYOND = 512
 
 
 class Estimate(NamedTuple):
-    """Bytes on each device."""
+    """Bytes on each chip. A CPU is one chip, however many devices it is split into."""
 
     state: int  # weights, their gradients and the optimiser's moments
     activations: int
+    process: int = 0  # on a CPU: libraries, programs, and what compiling or saving takes beyond a step
 
 
 class MemoryEstimator:
-    """Estimates from one turn of a model's pattern, so that an absurd depth is refused as quickly as any."""
+    """Estimates a step's memory on a GPU or a TPU.
 
-    def __init__(self, config: RunConfig) -> None:
+    It looks at one turn of a model's pattern, so that an absurd depth is refused as quickly as any.
+
+    Args:
+        optimizer: One that was given in Python, in place of `train.optimizer`.
+    """
+
+    def __init__(self, config: RunConfig, optimizer: Optimizer | None = None) -> None:
         self._size = config.model
         period = len(config.pattern)
         self._model = Model.abstract(config.replace(model=self._size.replace(depth=min(self._size.depth, period))))
@@ -53,34 +78,49 @@ class MemoryEstimator:
         self._shapes = [[x.shape for x in jax.tree.leaves(block)] for block in self._model.blocks]
         self._outer_shapes = [x.shape for name, x in self._model.weights().items() if not name.startswith("blocks.")]
         self._kept = list(map(self._kept_for_a_token, self._model.blocks))
+        self._moments_a_weight = 2 if optimizer is None else _moments_a_weight(optimizer, Model.abstract(config))
 
     def estimate(self, train: StepConfig, devices: int) -> Estimate:
-        size = self._size
-        model = self._model
-        assert size.vocab_size
+        weights, moments = self._weights_and_moments(train, devices)
+        gradients = weights * _copies_of_gradients(train, devices)
+        return Estimate(weights + moments + gradients, self._activations(train, devices))
 
-        def over_layers(of_blocks: list[int]) -> int:
-            return sum(count * each for count, each in zip(self._repeats, of_blocks, strict=True))
+    def _weights_and_moments(self, train: StepConfig, devices: int) -> tuple[int, int]:
+        """Returns the bytes of the weights on one device, and those of the optimiser's state."""
 
         def on_a_device(shapes: list[tuple[int, ...]]) -> int:
             parts = [devices if train.shard_weights and split_axis(x, devices) is not None else 1 for x in shapes]
-            return sum(math.prod(shape) // count for shape, count in zip(shapes, parts, strict=True))
+            return 4 * sum(math.prod(shape) // count for shape, count in zip(shapes, parts, strict=True))
 
-        in_blocks = over_layers([on_a_device(shapes) for shapes in self._shapes])
-        sharers = max(devices // train.sequence_shards, 1)
-        # The weights, two moments and the gradients; and their sum, if it is accumulated. Muon has one moment.
-        copies = 4 + (train.batch > sharers and train.micro_batches > 1)
-        state = 4 * (copies * (on_a_device(self._outer_shapes) + in_blocks) - (train.optimizer == "muon") * in_blocks)
+        in_blocks = self._over_layers([on_a_device(shapes) for shapes in self._shapes])
+        weights = on_a_device(self._outer_shapes) + in_blocks
+        moments = int(self._moments_a_weight * weights)
+        if train.optimizer == "muon":  # it has only one moment for a block's matrices
+            moments -= in_blocks
+        return weights, moments
 
-        tokens = -(-train.micro_batch // sharers) * train.length // train.sequence_shards
-        kept = [own + mixer.kept_bytes(train.length) for own, mixer in zip(self._kept, model.mixers, strict=True)]
+    def _activations(self, train: StepConfig, devices: int) -> int:
+        """Returns the bytes that one device keeps for the backward pass, with the most that it needs briefly."""
+        size = self._size
+        assert size.vocab_size
+        tokens = _tokens_on_a_device(train, devices)
+        kept = self._kept_by_blocks(train)
         # With recomputation, each block keeps only its float32 input, and one at a time has the rest.
         residual = 4 * size.width * size.residual_streams
-        for_a_token = residual * size.depth + max(kept) if train.remat else over_layers(kept)
+        for_a_token = residual * size.depth + max(kept) if train.remat else self._over_layers(kept)
         logits = _BYTES_A_LOGIT * logit_block(tokens) * size.vocab_size
-        return Estimate(
-            state, tokens * for_a_token + max(logits, *(each.scratch_bytes(tokens) for each in model.mixers))
-        )
+        return tokens * for_a_token + max(logits, self._scratch(train, tokens))
+
+    def _kept_by_blocks(self, train: StepConfig) -> list[int]:
+        """Returns the bytes that each block of the pattern keeps of a token, with those of its mixer's op."""
+        mixers = self._model.mixers
+        return [kept + mixer.kept_bytes(train.length) for kept, mixer in zip(self._kept, mixers, strict=True)]
+
+    def _scratch(self, train: StepConfig, tokens: int) -> int:
+        return max(mixer.scratch_bytes(tokens) for mixer in self._model.mixers)
+
+    def _over_layers(self, of_blocks: list[int]) -> int:
+        return sum(count * amount for count, amount in zip(self._repeats, of_blocks, strict=True))
 
     def _kept_for_a_token(self, block: nnx.Module) -> int:
         """Returns the bytes that a block keeps of a token for the backward pass."""
@@ -127,10 +167,94 @@ class MemoryEstimator:
         return {key: value for key, value in zip(choices, best, strict=True) if value != getattr(train, key)}
 
 
+class CpuMemoryEstimator(MemoryEstimator):
+    """Estimates the peak resident memory of a process that trains on a CPU, with all of its devices.
+
+    The process compiles, steps and saves in turn, and `Trainer` gives back what each of those has freed.
+    """
+
+    def estimate(self, train: StepConfig, devices: int) -> Estimate:
+        local_devices = max(devices // jax.process_count(), 1)
+        weights, moments = self._weights_and_moments(train, devices)
+        whole_weights, whole_moments = self._weights_and_moments(train, devices=1)
+        gradients = weights * _copies_of_gradients(train, devices)
+        activations = self._activations(train, devices)
+        if train.shard_weights and not train.remat:  # what has been gathered is kept for the backward pass
+            activations += whole_weights - weights
+        # XLA has all the updates beside all the gradients, in the memory that the activations had.
+        activations = max(activations, 2 * weights - gradients)
+        stepping = local_devices * (gradients + activations)
+
+        programs = len(self._model.phases)  # they are compiled side by side
+        compiling = programs * (self._compiling_kernels + _COMPILING_A_LAYER * self._size.depth)
+        # Orbax packs a whole checkpoint before it writes any. Loading holds one more copy of the state, too.
+        checkpoint = whole_weights + whole_moments
+        saving = checkpoint + min(checkpoint, _READING_BACK)
+        beyond_a_step = max(compiling, saving, stepping) - stepping
+        return Estimate(
+            state=local_devices * (weights + moments + gradients),
+            activations=local_devices * activations,
+            process=_LIBRARIES + programs * _PROGRAM_A_LAYER * self._size.depth + beyond_a_step,
+        )
+
+    @functools.cached_property
+    def _compiling_kernels(self) -> int:
+        """Returns the bytes that the compiler takes for the distinct kernels of one program."""
+        parts = [part for _, part in nnx.iter_modules(self._model)]
+        return sum(size for kind, size in _COMPILING_KERNELS.items() if any(isinstance(part, kind) for part in parts))
+
+    def _kept_by_blocks(self, train: StepConfig) -> list[int]:
+        length = train.length // train.sequence_shards
+        by_recurrences = [_kept_by_recurrence(mixer, length) for mixer in self._model.mixers]
+        return [sum(parts) for parts in zip(super()._kept_by_blocks(train), by_recurrences, strict=True)]
+
+    def _scratch(self, train: StepConfig, tokens: int) -> int:
+        """XLA fuses less on a CPU, so a block's backward pass needs half as much again as the block has kept."""
+        return max(super()._scratch(train, tokens), tokens * max(self._kept_by_blocks(train)) // 2)
+
+
+def _kept_by_recurrence(mixer: Mixer, length: int) -> int:
+    """Returns the bytes that a mixer's recurrence keeps of a token on a CPU, where no kernel recomputes them."""
+    if not isinstance(mixer, RecurrentMixer):
+        return 0
+    heads, key_dim, value_dim = mixer.state_shape
+    is_recomputed = length > _RECOMPUTED_BEYOND and value_dim > 1  # Mamba has no chunks
+    numbers = _KEPT_A_CHANNEL_IF_RECOMPUTED if is_recomputed else _KEPT_A_CHANNEL
+    return 4 * numbers * heads * (key_dim + value_dim)
+
+
+def _moments_a_weight(optimizer: Optimizer, model: Model) -> float:
+    """Returns the size of an optimiser's state over that of the weights."""
+    weights = model.parameters()
+    state = jax.eval_shape(with_learning_rate(optimizer, 0).init, weights)
+    state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    return state_bytes / sum(4 * x.size for x in weights.values())
+
+
+def _batch_shards(train: StepConfig, devices: int) -> int:
+    return max(devices // train.sequence_shards, 1)
+
+
+def _tokens_on_a_device(train: StepConfig, devices: int) -> int:
+    sequences = math.ceil(train.micro_batch / _batch_shards(train, devices))
+    return sequences * train.length // train.sequence_shards
+
+
+def _copies_of_gradients(train: StepConfig, devices: int) -> int:
+    """Returns 2 if a device sums the gradients of several micro-batches, and otherwise 1."""
+    accumulates = train.micro_batches > 1 and train.batch > _batch_shards(train, devices)
+    return 2 if accumulates else 1
+
+
+def estimator_here(config: RunConfig, optimizer: Optimizer | None = None) -> MemoryEstimator:
+    """Returns the estimator for this machine's kind of device."""
+    kind = CpuMemoryEstimator if jax.default_backend() == "cpu" else MemoryEstimator
+    return kind(config, optimizer)
+
+
 def capacity(devices: Devices) -> int:
-    """Returns the bytes of one device. Those of a CPU share its memory."""
-    local = devices.mesh.local_devices
-    return (local[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total // len(local)
+    """Returns the bytes of one chip, which for a CPU are the host's."""
+    return (devices.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
 
 def with_stored_choices(config: RunConfig, stored: RunConfig | None, devices: int) -> RunConfig:
@@ -152,25 +276,26 @@ def with_stored_choices(config: RunConfig, stored: RunConfig | None, devices: in
     return config
 
 
-def fitted_here(config: RunConfig, *, quiet: bool = False) -> RunConfig:
+def fitted_here(config: RunConfig, optimizer: Optimizer | None = None, *, quiet: bool = False) -> RunConfig:
     """Fits the run to this machine. All hosts take the choice that the one with the least memory would make."""
     mebibytes = -hosts.all_reduce_max(-(capacity(Devices()) >> 20))
-    fitted = MemoryEstimator(config).fitted(config, jax.device_count(), mebibytes << 20)
+    fitted = estimator_here(config, optimizer).fitted(config, jax.device_count(), mebibytes << 20)
     changes = RunSpec(config).diff(RunSpec(fitted), Role.SPEED)
     if changes and not quiet:
         log.info("To fit in memory, this run takes %s", " and ".join(f"{each.key}={each.new}" for each in changes))
     return fitted
 
 
-def check_estimate(config: RunConfig, devices: Devices) -> None:
-    needed = MemoryEstimator(config).estimate(config.train, devices.mesh.size)
+def check_estimate(config: RunConfig, devices: Devices, optimizer: Optimizer | None = None) -> None:
+    needed = estimator_here(config, optimizer).estimate(config.train, devices.mesh.size)
     check(needed, config.train, devices.mesh.size, capacity(devices), is_certain=False)
 
 
 def check_compiled(step: jax.stages.Compiled, config: RunConfig, devices: Devices) -> None:
     counted = step.memory_analysis()
     if counted:
-        needed = Estimate(counted.argument_size_in_bytes, counted.temp_size_in_bytes)
+        on_a_chip = len(devices.mesh.local_devices) if jax.default_backend() == "cpu" else 1
+        needed = Estimate(on_a_chip * counted.argument_size_in_bytes, on_a_chip * counted.temp_size_in_bytes)
         check(needed, config.train, devices.mesh.size, capacity(devices), is_certain=True)
 
 
@@ -192,6 +317,6 @@ def check(needed: Estimate, train: StepConfig, devices: int, limit: float, is_ce
             "set train.remat=true": not train.remat,
         }
     raise InputError(
-        f"the run needs about {binary_bytes(sum(needed))} on each device ({binary_bytes(needed.state)} for weights and "
+        f"the run needs about {binary_bytes(sum(needed))} on each chip ({binary_bytes(needed.state)} for weights and "
         f"optimiser), which has {binary_bytes(int(limit))}; {', or '.join(text for text in remedies if remedies[text])}"
     )

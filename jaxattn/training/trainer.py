@@ -78,7 +78,7 @@ class Trainer:
 
         preflight.check_hardware(config)
         for stage, mesh in zip(stages, self._meshes, strict=True):
-            memory.check_estimate(stage, mesh)
+            memory.check_estimate(stage, mesh, optimizer)
         self.model = Model.abstract(config)
         self.choose_backends({})
         self._resume_point = ResumePoint()

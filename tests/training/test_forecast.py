@@ -1,7 +1,13 @@
 """Dry runs, and the ways to save memory that a run chooses."""
 
+import os
+import re
+import subprocess
+import sys
+
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxattn
@@ -17,6 +23,7 @@ from jaxattn.runtime.chips import CHIPS, read_chip
 from jaxattn.training import memory, preflight
 from jaxattn.training.step import TrainStep
 from tests.chips import compile_step_for_h100
+from tests.training.tiny import ROOT
 
 LARGE = {"size": "350m", "model": {"vocab_size": 32000, "dtype": "bfloat16"}}
 
@@ -88,6 +95,46 @@ def test_a_choice_leaves_room_for_the_estimates_error(tiny):
 
 def test_what_cannot_fit_is_refused(tiny, tmp_path):
     assert "needs about" in planned(tiny, tmp_path, "model.mlp_width=100000000", chip="t4")["refusal"]
+
+
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's memory is not the process's")
+
+
+@on_a_cpu
+def test_on_a_cpu_every_device_adds_its_copy_of_the_optimisers_state(tiny, tmp_path):
+    def memory_bytes(**keywords):
+        plan = planned(tiny, tmp_path, "model.width=2048", "model.mlp_width=8192", **keywords)
+        return plan["stages"][0]["memory_bytes"] / (4 * plan["parameters"])
+
+    # In units of the weights: a device has those, their gradients, their updates and the moments.
+    assert memory_bytes(chips=4) - memory_bytes(chips=3) == pytest.approx(5, abs=0.1)
+    assert memory_bytes(chips=4) - memory_bytes(chips=4, optimizer=optax.sgd) == pytest.approx(4 * 2, abs=0.1)
+
+
+# Unlike `ru_maxrss`, VmHWM doesn't start from that of the parent. Each core would add a thread to the compiler.
+WITH_ITS_PEAK = """
+import atexit, os, pathlib
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+import jaxattn.cli
+jaxattn.cli.main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@on_a_cpu
+def test_on_a_cpu_the_estimate_is_within_a_quarter_of_a_fine_tunings_peak(tiny, tmp_path):
+    """With 25M parameters on two devices, the arrays are two thirds of the peak."""
+    tiny.trainer(tmp_path / "base", "model.width=1024", "model.mlp_width=4096", "model.depth=2", "train.steps=1").run()
+    plan = jaxattn.train(str(tmp_path / "base"), tmp_path / "tuned", {"train.steps": 3}, dry_run=True)
+    command = [sys.executable, "-c", WITH_ITS_PEAK, "train", tmp_path / "base", "--out", tmp_path / "tuned"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PJRT_NPROC": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    run = subprocess.run([*command, "train.steps=3"], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    peak = int(re.search(r"VmHWM:\s+(\d+) kB", run.stdout)[1]) << 10
+    assert plan["stages"][0]["memory_bytes"] == pytest.approx(peak, rel=0.25)
 
 
 def test_a_chip_is_found_by_name_number_or_device():

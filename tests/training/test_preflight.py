@@ -61,7 +61,7 @@ def test_the_backend_log_has_a_line_for_each_mixer(tiny, tmp_path):
     ],
 )
 def test_a_run_too_large_for_the_device_is_refused(tiny, tmp_path, override, remedy):
-    with pytest.raises(InputError, match=f"needs about .* on each device.*{remedy}"):
+    with pytest.raises(InputError, match=f"needs about .* on each chip.*{remedy}"):
         tiny.trainer(tmp_path, *override.split())
 
 
@@ -91,14 +91,13 @@ def test_the_compilers_count_is_checked_before_the_run_is_recorded(tiny, finishe
     ],
     ids=str,
 )
-def test_the_estimate_is_near_enough_on_a_cpu_that_what_fits_is_not_refused(tiny, overrides):
+def test_on_a_cpu_the_estimate_of_a_step_is_within_a_third_of_the_compilers_count(tiny, overrides):
     size = ["model.vocab_size=256", "model.depth=3", "model.width=128", "model.mlp_width=512"]
     config, devices = tiny.config(*size, *overrides), Devices()
     counted = TrainStep(config, devices).compiled("train").memory_analysis()
-    share = sum(memory.MemoryEstimator(config).estimate(config.train, 2)) / (
-        counted.argument_size_in_bytes + counted.temp_size_in_bytes
-    )
-    assert 0.2 < share < memory._FAR_OVER
+    estimate = memory.CpuMemoryEstimator(config).estimate(config.train, 2)
+    on_two_devices = 2 * (counted.argument_size_in_bytes + counted.temp_size_in_bytes)
+    assert estimate.state + estimate.activations == pytest.approx(on_two_devices, rel=1 / 3)
 
 
 @pytest.mark.parametrize(

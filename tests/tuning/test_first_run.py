@@ -108,6 +108,7 @@ def test_the_check_is_at_the_batch_that_fits_a_device(tiny, tmp_path, hopper, mo
     settings = "train.batch=32", "train.length=32", "model.mlp_width=8192"
     config = tiny.config(*settings, "model.dtype=bfloat16", "model.vocab_size=256")
     needed = sum(memory.MemoryEstimator(config).estimate(config.train.replace(micro_batches=4), 2))
+    monkeypatch.setattr(memory, "estimator_here", memory.MemoryEstimator)
     monkeypatch.setattr(memory, "capacity", lambda devices: int(1.3 * needed))
     backends_of(tiny, tmp_path, *settings)
     assert [call["batch"] for call in hopper.calls] == [32 // 4 // 2]
