@@ -101,10 +101,10 @@ def train(
         model = Model.abstract(settings)
         machine = Machine.of(chip, chips)
         plan = make_plan(settings, model, corpus, resume_point(settings), exact=False)
-        return {"machine": machine.label} | forecast(settings, model, plan, machine)
+        return {"machine": machine.label} | forecast(settings, model, plan, machine, optimizer)
 
     start = start_digests(settings, folder)
-    trainer = Trainer(memory.fitted_here(settings), corpus, out, optimizer=optimizer, start=start)
+    trainer = Trainer(memory.fitted_here(settings, optimizer), corpus, out, optimizer=optimizer, start=start)
     for warning in trainer.warnings:
         log.warning(warning)
     checked = check_kernels(trainer.work_left) if tune else {}

@@ -88,6 +88,8 @@ def stages_table(runs: list[PlannedRun], machine: str) -> tuple[Table, str]:
     rows = [cells(arm, *numbered) for arm, stages in stages_by_arm.items() for numbered in enumerate(stages)]
     origins = {stage["hours_from"] for stages in stages_by_arm.values() for stage in stages}
     notes = [f"For one run on {machine}. Memory is an estimate."]
+    if machine.endswith(" x cpu"):
+        notes.append("It is the whole process's peak.")
     if origins & {"peak", "tune"}:
         notes.append(f"Hours are an estimate, at {SHARE_OF_PEAK:.0%} of the chip's peak.")
     if "tune" in origins:
