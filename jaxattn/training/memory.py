@@ -48,7 +48,7 @@ _COMPILING_KERNELS = {Mixer: 64 << 20, Indexer: 200 << 20, GatedDeltaNet: 550 <<
 _READING_BACK = 256 << 20  # the arrays of a checkpoint that are checked at once, packed and unpacked
 # On a CPU, a recurrence keeps so many float32 numbers for each channel of its keys and values. Beyond a length, it
 # recomputes what is inside its chunks.
-_KEPT_A_CHANNEL = 10
+_KEPT_A_CHANNEL = 11
 _KEPT_A_CHANNEL_IF_RECOMPUTED = 6
 _RECOMPUTED_BEYOND = 512
 
@@ -179,8 +179,8 @@ class CpuMemoryEstimator(MemoryEstimator):
         whole_weights, whole_moments = self._weights_and_moments(train, devices=1)
         gradients = weights * _copies_of_gradients(train, devices)
         activations = self._activations(train, devices)
-        if train.shard_weights and not train.remat:  # what has been gathered is kept for the backward pass
-            activations += whole_weights - weights
+        if weights < whole_weights:  # each device gathers them for validation, and without `remat` for a step
+            activations += whole_weights
         # XLA has all the updates beside all the gradients, in the memory that the activations had.
         activations = max(activations, 2 * weights - gradients)
         stepping = local_devices * (gradients + activations)
