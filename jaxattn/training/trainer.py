@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 
 # A budget of seconds is turned into steps by timing each phase for this share of it.
 _TIMED_SHARE = 0.03
+# On a CPU, a save and a step would take their memory from the same place, so a larger state is saved between steps.
+_MOST_BYTES_SAVED_BESIDE_A_STEP = 32 << 20
 
 
 class Trainer:
@@ -278,7 +280,8 @@ class Trainer:
         def save(steps_done: int, state: State) -> None:
             hosts.run_on_process_zero(lambda: metrics_log.sync() if metrics_log else None)
             checkpoints.save(steps_done, **state._asdict())
-            if jax.default_backend() == "cpu":  # a step beside the save would need a second copy of the state
+            state_bytes = sum(array.nbytes for array in jax.tree.leaves(state))
+            if jax.default_backend() == "cpu" and state_bytes > _MOST_BYTES_SAVED_BESIDE_A_STEP:
                 checkpoints.wait()
                 release_freed_memory()
 
