@@ -171,5 +171,5 @@ def test_with_recomputation_a_layer_adds_only_its_weights_and_its_input(architec
         config = config_of(architecture, "2K", depth)
         return estimated_and_counted(config.with_train(batch=16, remat=True))
 
-    estimated, counted = np.subtract(sizes(4), sizes(2))
+    estimated, counted = np.subtract(sizes(2), sizes(1))
     assert counted < 1.2 * estimated
