@@ -23,6 +23,7 @@ from jaxattn.model.devices import Devices
 from jaxattn.ops import record
 from jaxattn.runtime import hosts
 from jaxattn.runtime.compilation_cache import kept_on_disk
+from jaxattn.runtime.cpu import release_freed_memory
 from jaxattn.runtime.files import write_json
 from jaxattn.runtime.terminal import Progress
 from jaxattn.training import memory, preflight
@@ -40,6 +41,8 @@ log = logging.getLogger(__name__)
 
 # A budget of seconds is turned into steps by timing each phase for this share of it.
 _TIMED_SHARE = 0.03
+# On a CPU, a save and a step would take their memory from the same place, so a larger state is saved between steps.
+_MOST_BYTES_SAVED_BESIDE_A_STEP = 32 << 20
 
 
 class Trainer:
@@ -77,7 +80,7 @@ class Trainer:
 
         preflight.check_hardware(config)
         for stage, mesh in zip(stages, self._meshes, strict=True):
-            memory.check_estimate(stage, mesh)
+            memory.check_estimate(stage, mesh, optimizer)
         self.model = Model.abstract(config)
         self.choose_backends({})
         self._resume_point = ResumePoint()
@@ -146,7 +149,10 @@ class Trainer:
             checkpoints = CheckpointWriter(self.folder.path / "checkpoints", self.config.train.keep_checkpoints, ends)
             stack.callback(checkpoints.close)
             state, lines = self._latest(checkpoints, initial, had_finished=bool(earlier_result))
+            jax.block_until_ready(state)  # until then, the weights that it is copied from are alive
+            release_freed_memory()
             self._compile(state, steps_done=len(lines))
+            release_freed_memory()
             self._prepare_folder(checkpoints, had_finished=bool(earlier_result))
 
             state, last_line = self._train(state, lines, checkpoints, progress, callbacks)
@@ -274,6 +280,10 @@ class Trainer:
         def save(steps_done: int, state: State) -> None:
             hosts.run_on_process_zero(lambda: metrics_log.sync() if metrics_log else None)
             checkpoints.save(steps_done, **state._asdict())
+            state_bytes = sum(array.nbytes for array in jax.tree.leaves(state))
+            if jax.default_backend() == "cpu" and state_bytes > _MOST_BYTES_SAVED_BESIDE_A_STEP:
+                checkpoints.wait()
+                release_freed_memory()
 
         with metrics_log or contextlib.nullcontext(), Loop(self.plan, self._train_steps, self.corpus) as loop:
             state = self._train_steps[self.plan.number(last_line["step"])].placed(state)
