@@ -1,7 +1,7 @@
 """The delta rule, with a decay for each head (Gated DeltaNet), none (DeltaNet), or one for each channel (KDA)."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +75,7 @@ class GatedDeltaNet(RecurrentMixer):
 
     kind = "gated-deltanet"
     state_passes = 3  # the key reads it too
+    compiler_bytes: ClassVar = {"delta rule": 550 << 20}
     gate_activation = "silu"
 
     @validated

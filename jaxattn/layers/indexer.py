@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ def index_flops(heads: int, dim: int) -> int:
 
 class Indexer(nnx.Module, abc.ABC):
     """Projects each token to what `ops.select_tokens` scores. No gradient goes back through its inputs."""
+
+    compiler_bytes: ClassVar = {"indexer": 200 << 20}  # as in `Mixer`
 
     q: nnx.Linear
     pooling: Pooling

@@ -55,6 +55,8 @@ class Mixer(nnx.Module, abc.ABC):
         splits_time: Whether `__call__` and `with_losses` take `shard=`, one device's part of each sequence under
             sequence parallelism. Otherwise every device gives the layer the whole sequence.
         span_key: The keyword that limits how many tokens a query reads, if there is one.
+        compiler_bytes: What XLA needs on a CPU to compile each family of kernels that the layer has, as measured.
+            Layers that have the same family share that.
     """
 
     kind: ClassVar[str]
@@ -63,6 +65,7 @@ class Mixer(nnx.Module, abc.ABC):
     has_dense_phase: bool = False
     splits_time: ClassVar[bool] = False
     span_key: ClassVar[str | None] = None
+    compiler_bytes: ClassVar[dict[str, int]] = {}
     # A built-in layer raises it when its maths changes, so that stored comparisons train it again.
     revision: ClassVar[int] = 1
 
@@ -141,6 +144,10 @@ class Mixer(nnx.Module, abc.ABC):
 
     def kept_bytes(self, length: int) -> int:
         """Returns the bytes that a token keeps for the backward pass, beyond arrays of the projections' sizes."""
+        return 0
+
+    def kept_bytes_on_cpu(self, length: int) -> int:
+        """Returns what a token keeps beyond `kept_bytes` on a CPU, where no kernel recomputes it."""
         return 0
 
     def scratch_bytes(self, tokens: int) -> int:

@@ -27,6 +27,11 @@ from jaxattn.ops.recurrence.api import LogDecay
 
 DecayInit = Literal["mamba", "spread"]
 _MEMORIES = 16, 1024  # the tokens in which the fastest and the slowest of spread heads fade to 1/e
+# On a CPU, a recurrence keeps so many float32 numbers for each channel of its keys and values. Beyond a length, it
+# recomputes what is inside its chunks.
+_KEPT_A_CHANNEL = 11
+_KEPT_A_CHANNEL_IF_RECOMPUTED = 6
+_RECOMPUTED_BEYOND = 512
 
 
 class RecurrentCache(BaseCache):
@@ -106,6 +111,12 @@ class RecurrentMixer(Mixer):
     def cache_bytes(self, length: int, entry_bytes: int) -> int:
         state_bytes = 4 * math.prod(self.state_shape)  # it is always float32
         return state_bytes + math.prod(self._tail_shape) * entry_bytes
+
+    def kept_bytes_on_cpu(self, length: int) -> int:
+        heads, key_dim, value_dim = self.state_shape
+        is_recomputed = length > _RECOMPUTED_BEYOND and value_dim > 1  # Mamba has no chunks
+        numbers = _KEPT_A_CHANNEL_IF_RECOMPUTED if is_recomputed else _KEPT_A_CHANNEL
+        return 4 * numbers * heads * (key_dim + value_dim)
 
     def reads(self, length: int) -> Float[np.ndarray, "length length"]:
         distance = np.subtract.outer(np.arange(length), np.arange(length)).clip(0)

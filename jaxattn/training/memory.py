@@ -16,10 +16,6 @@ from jaxattn.config.run import RunConfig
 from jaxattn.config.spec import RunSpec
 from jaxattn.config.train import StepConfig
 from jaxattn.errors import InputError
-from jaxattn.layers.gated_deltanet import GatedDeltaNet
-from jaxattn.layers.indexer import Indexer
-from jaxattn.layers.mixer import Mixer
-from jaxattn.layers.recurrent_mixer import RecurrentMixer
 from jaxattn.layers.roles import describe_parameters
 from jaxattn.layers.short_conv import ShortConvolution
 from jaxattn.model.decoder import Model
@@ -43,14 +39,8 @@ _BYTES_A_LOGIT = 9
 _LIBRARIES = 500 << 20  # Python with JAX, Flax and Orbax, a tokenizer, and XLA's compiler once it has run
 _PROGRAM_A_LAYER = 16 << 20
 _COMPILING_A_LAYER = 16 << 20
-# The compiler's memory grows with a program's distinct kernels, which layers of one kind share. These have the most.
-_COMPILING_KERNELS = {Mixer: 64 << 20, Indexer: 200 << 20, GatedDeltaNet: 550 << 20}
+_COMPILING_ANY_MODEL = 64 << 20  # the kernels that no layer declares in its `compiler_bytes`
 _READING_BACK = 256 << 20  # the arrays of a checkpoint that are checked at once, packed and unpacked
-# On a CPU, a recurrence keeps so many float32 numbers for each channel of its keys and values. Beyond a length, it
-# recomputes what is inside its chunks.
-_KEPT_A_CHANNEL = 11
-_KEPT_A_CHANNEL_IF_RECOMPUTED = 6
-_RECOMPUTED_BEYOND = 512
 
 
 class Estimate(NamedTuple):
@@ -200,27 +190,19 @@ class CpuMemoryEstimator(MemoryEstimator):
     @functools.cached_property
     def _compiling_kernels(self) -> int:
         """Returns the bytes that the compiler takes for the distinct kernels of one program."""
-        parts = [part for _, part in nnx.iter_modules(self._model)]
-        return sum(size for kind, size in _COMPILING_KERNELS.items() if any(isinstance(part, kind) for part in parts))
+        by_family: dict[str, int] = {}
+        for _, part in nnx.iter_modules(self._model):
+            by_family |= getattr(part, "compiler_bytes", {})
+        return _COMPILING_ANY_MODEL + sum(by_family.values())
 
     def _kept_by_blocks(self, train: StepConfig) -> list[int]:
         length = train.length // train.sequence_shards
-        by_recurrences = [_kept_by_recurrence(mixer, length) for mixer in self._model.mixers]
-        return [sum(parts) for parts in zip(super()._kept_by_blocks(train), by_recurrences, strict=True)]
+        on_cpu = [mixer.kept_bytes_on_cpu(length) for mixer in self._model.mixers]
+        return [sum(parts) for parts in zip(super()._kept_by_blocks(train), on_cpu, strict=True)]
 
     def _scratch(self, train: StepConfig, tokens: int) -> int:
         """XLA fuses less on a CPU, so a block's backward pass needs half as much again as the block has kept."""
         return max(super()._scratch(train, tokens), tokens * max(self._kept_by_blocks(train)) // 2)
-
-
-def _kept_by_recurrence(mixer: Mixer, length: int) -> int:
-    """Returns the bytes that a mixer's recurrence keeps of a token on a CPU, where no kernel recomputes them."""
-    if not isinstance(mixer, RecurrentMixer):
-        return 0
-    heads, key_dim, value_dim = mixer.state_shape
-    is_recomputed = length > _RECOMPUTED_BEYOND and value_dim > 1  # Mamba has no chunks
-    numbers = _KEPT_A_CHANNEL_IF_RECOMPUTED if is_recomputed else _KEPT_A_CHANNEL
-    return 4 * numbers * heads * (key_dim + value_dim)
 
 
 def _moments_a_weight(optimizer: Optimizer, model: Model) -> float:
