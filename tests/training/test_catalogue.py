@@ -19,7 +19,9 @@ from tests.training.tiny import assert_same_curve, finish
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 REAL_TEXT = f"data.source={STANDARD_LIBRARY}", "data.held_out=0.02", "train.eval_tokens=4096", "train.evaluations=1"
-LEARNING = *REAL_TEXT, "train.steps=120", "train.learning_rate=0.02", "train.checkpoint_every=1000"
+# The models begin to use context at about step 100, sooner or later by the seed, the CPU's rounding and Python's
+# version. By step 300 they are 0.7 to 1.1 bits a byte below the unigram entropy.
+LEARNING = *REAL_TEXT, "train.steps=300", "train.learning_rate=0.01", "train.checkpoint_every=1000"
 # The indexers choose every token, since rounding can flip a close choice, and two curves then part.
 EVERY_KIND = f"model.depth={len(KINDS)}", "train.batch=16", "model.top_k=16", "train.dense_fraction=0"
 
