@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -262,6 +262,15 @@ def check_can_hold_checkpoints(run: AnyPath) -> None:
     finally:
         if hosts.is_first():
             epath.Path(trial).rmtree(missing_ok=True)
+
+
+def digest_of_arrays(arrays: Mapping[str, Any]) -> str:
+    """Returns a digest of every byte. A checksum finds damage, but misses such edits as negating a matrix."""
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def checksums(trees: dict[str, PyTree]) -> Checksums:

@@ -156,7 +156,7 @@ def _source_of_a_run(run: RunFolder, step: int | None) -> Source:
         config=config,
         tokenizer=tokenizer,
         load_model=load_model,
-        weights_digest=lambda: run.checkpoints().weights_digest(run.latest_step() if step is None else step),
+        weights_digest=lambda: run.weights_digest(step),
         text_files=origin.text_files if origin else dict,
         generation_config=cache(origin.generation_config) if origin else dict,
         max_length=run.max_length(step),

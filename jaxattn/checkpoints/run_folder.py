@@ -46,6 +46,7 @@ class RunRecord(Digests):
     data: dict[str, str | None] | None  # None for a published model that was saved or converted without text
     plan: dict[str, Any]  # the steps of each stage, and where in the data it begins
     start_length: int | None = None  # the longest context of the model that it started from
+    weights: str | None = None  # their digest, if the model was saved or converted, and not trained
     relative_paths: dict[str, str] = Field({})  # of each source, from the run folder
     typed_paths: dict[str, str] = Field({})  # of each source, as the user wrote it
     devices: str = ""
@@ -125,6 +126,14 @@ class RunFolder:
 
     def checkpoint_path(self, step: int) -> AnyPath:
         return self.path / "checkpoints" / str(step)
+
+    def weights_digest(self, step: int | None) -> str:
+        """Returns a digest of the weights at that checkpoint or the latest, without reading them.
+
+        Any step of training changes their checksums. An edit need not, so a model that was saved has its own digest.
+        """
+        of_checksums = self.checkpoints().weights_digest(self.latest_step() if step is None else step)
+        return self.record().weights or of_checksums
 
     def final_step(self) -> int:
         """Returns the step at which the run has ended, which may be early, or else is planned to end."""

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import safetensors
 
-from jaxattn.checkpoints.arrays import CheckpointWriter, SaveFailed
+from jaxattn.checkpoints.arrays import CheckpointWriter, SaveFailed, digest_of_arrays
 from jaxattn.checkpoints.hugging_face.find_family import traits_of
 from jaxattn.checkpoints.run_folder import PUBLISHED_TOKENIZER, RunFolder
 from jaxattn.config.revisions import code_versions
@@ -112,10 +112,12 @@ def write_model(folder: RunFolder, source: "Source", spec: RunSpec, weights: Wei
         tokenizer = source.tokenizer()
     folder.keep_text_files(source.text_files())
     plan = {"steps": 0, "dense_steps": 0, "stages": []}
-    folder.describe(spec, tokenizer, plan=plan, start_length=source.max_length, **facts)
+    # A finished folder is written again only if its checkpoint is damaged. It is still the model that it was.
+    is_a_repair = bool(folder.result())
+    digest = folder.record().weights if is_a_repair else digest_of_arrays(weights)
+    folder.describe(spec, tokenizer, plan=plan, start_length=source.max_length, weights=digest, **facts)
     with contextlib.closing(CheckpointWriter(folder.path / "checkpoints", keep=1)) as checkpoints:
-        # A finished folder is written again only if its checkpoint is damaged.
-        checkpoints.damaged = checkpoints.steps() if folder.result() else []
+        checkpoints.damaged = checkpoints.steps() if is_a_repair else []
         checkpoints.tidy()
         checkpoints.save(0, weights=weights)
 

@@ -28,8 +28,9 @@ Tree = dict[str, Any]
 # A comparison writes this file into the folder of each of its runs.
 ARM_INFO = "arm.json"
 _CODE = "mixers.json"
-# The key under which a retrofit's `settings.json` has the mixers.
+# The keys under which a retrofit's `settings.json` has the mixers, and the digest of the weights that it converts.
 NEW_LAYERS = "the new layers"
+MODEL_DIGEST = "the model's digest"
 
 
 def config(stored: Tree) -> Tree:
@@ -168,8 +169,12 @@ def with_stored_names(converted: "RunConfig", stored: "RunConfig | None") -> "Ru
     return converted.replace(mixers=_renamed(converted.mixers, dict(pairs)), pattern=stored.pattern)
 
 
-def warm_up_settings(stored: Tree, converted: "RunConfig") -> Tree:
-    """Returns a retrofit's `settings.json`. Its layers get today's names, and the keys that they have gained since."""
+def warm_up_settings(stored: Tree, converted: "RunConfig", model_digest: str | None) -> Tree:
+    """Returns a retrofit's `settings.json`. Its layers get today's names, and the keys that they have gained since.
+
+    One that has only the model's checksums is taken to be of the model with this digest.
+    """
+    stored = {MODEL_DIGEST: model_digest} | stored
     mixers = stored.get(NEW_LAYERS, {})
     if len(mixers) != len(converted.mixers):
         return stored

@@ -226,6 +226,7 @@ class Retrofit:
             "train.packed": self._all.train.packed,
             "the indexers": {name: list(weight.shape) for name, weight in self._abstract.weights().items()},
             "the model's weights": checksums({"weights": weights}),
+            migrate.MODEL_DIGEST: self._start_digests["fine-tuned"],
             "the training text": (self._spec.digests.data or {}).get("train"),
             "full_layers": self._retrofit.full_layers and [self._retrofit.full_layers, self._retrofit.choice_tokens],
         }
@@ -233,7 +234,7 @@ class Retrofit:
             wanted[migrate.NEW_LAYERS] = self._all.on_any_device().model_dump()["mixers"]
         path = self._kept / "settings.json"
         if path.exists():
-            stored = migrate.warm_up_settings(read_json(path), self._all)
+            stored = migrate.warm_up_settings(read_json(path), self._all, wanted[migrate.MODEL_DIGEST])
             changed = [key for key in wanted if stored.get(key) != wanted[key]]
             if changed:
                 raise InputError(f"{self._kept} differs in {' and '.join(changed)}; choose another --out")

@@ -1,11 +1,11 @@
 """Keeps each distilled layer in a file of its own, so that a warm-up can resume."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
+from jaxattn.checkpoints.arrays import digest_of_arrays
 from jaxattn.errors import RunError
 from jaxattn.runtime.files import atomic_write
 
@@ -14,7 +14,7 @@ Student = dict[str, np.ndarray]
 
 def write_student(path: Path, student: Student) -> None:
     """Writes the arrays with their digest, since safetensors has no checksum of its own."""
-    atomic_write(path, safetensors.numpy.save(student, metadata={"sha256": _digest(student)}))
+    atomic_write(path, safetensors.numpy.save(student, metadata={"sha256": digest_of_arrays(student)}))
 
 
 def read_student(path: Path) -> Student:
@@ -26,14 +26,7 @@ def read_student(path: Path) -> Student:
             student = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise RunError(f"{path} is damaged ({error}); {advice}") from None
-    if metadata and metadata.get("sha256") != _digest(student):  # a file may be from before there were digests
+    # A file may be from before there were digests.
+    if metadata and metadata.get("sha256") != digest_of_arrays(student):
         raise RunError(f"{path} is damaged (its checksum differs); {advice}")
     return student
-
-
-def _digest(student: Student) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(student.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()

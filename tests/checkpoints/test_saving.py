@@ -3,6 +3,7 @@
 import shutil
 import signal
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import chex
 import jax
@@ -13,12 +14,13 @@ from flax import nnx
 
 import jaxattn
 from jaxattn.checkpoints.arrays import CheckpointWriter, SaveFailed
-from jaxattn.checkpoints.loading import find_source
+from jaxattn.checkpoints.loading import LoadedModel, find_source
 from jaxattn.cli.arguments import parse_overrides
 from jaxattn.errors import InputError, RunError
 from jaxattn.retrofit import retrofit
+from jaxattn.retrofit.api import Retrofit
 from tests.checkpoints.with_text import CHAT, FIXTURES, with_text
-from tests.training.tiny import Tiny, losses_of, write_documents
+from tests.training.tiny import Crash, Tiny, losses_of, write_documents
 
 slow = pytest.mark.slow
 OUT = "blocks.0.mixer.out.kernel"
@@ -243,3 +245,54 @@ def test_a_save_that_stops_or_fails_leaves_nothing(model, tmp_path, monkeypatch)
     with pytest.raises(SystemExit):
         model.save(tmp_path / "new/out")
     assert not list(tmp_path.iterdir())
+
+
+def scaled(model, factor):
+    return model.with_weights(model.weights() | {OUT: factor * model.weights()[OUT]})
+
+
+def test_each_edit_has_its_own_digest_also_if_it_keeps_the_checksums(model, tmp_path):
+    """Negating a matrix or reordering its rows leaves the sum of its bits as it was."""
+    reordered = model.with_weights(model.weights() | {OUT: model.weights()[OUT][::-1]})
+    edits = {"same": model, "negated": scaled(model, -1), "doubled": scaled(model, 2), "reordered": reordered}
+    digests = {}
+    for name, edit in (edits | {"again": model}).items():
+        edit.save(tmp_path / name)
+        digests[name] = find_source(tmp_path / name).weights_digest()
+    assert digests.pop("again") == digests["same"]
+    assert len(set(digests.values())) == len(edits)
+
+
+@slow
+@pytest.mark.parametrize("converted", [False, True])
+def test_the_fine_tuning_of_one_edit_is_not_taken_for_that_of_another(model, converted, tmp_path):
+    text = write_documents(tmp_path / "text.jsonl")
+
+    def fine_tune(edit):
+        shutil.rmtree(tmp_path / "models", ignore_errors=True)
+        start = tmp_path / "models/saved"
+        edit.save(start)
+        if converted:
+            retrofit(start, tmp_path / "models/windows", overrides={"model.window": 2}, to="window")
+            start = tmp_path / "models/windows"
+        return jaxattn.train(start, tmp_path / "tuned", {"data": {"source": text, "held_out": 0.1}, "train": TUNING})
+
+    assert fine_tune(model)["loss"] == fine_tune(model)["loss"]
+    with pytest.raises(InputError, match="the fine-tuned model differs"):
+        fine_tune(scaled(model, -1))
+
+
+@pytest.mark.parametrize("write", [LoadedModel.save, jaxattn.export])
+def test_a_retrofit_that_was_begun_on_one_edit_does_not_go_on_with_another(model, write, tmp_path, monkeypatch):
+    def convert(edit):
+        shutil.rmtree(tmp_path / "edit", ignore_errors=True)
+        write(edit, tmp_path / "edit")
+        retrofit(tmp_path / "edit", tmp_path / "windows", overrides={"model.window": 2}, to="window")
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Retrofit, "_save", Mock(side_effect=Crash))
+        convert(model)
+    with pytest.raises(InputError, match="warm-up differs in the model's"):
+        convert(scaled(model, -1))
+    convert(model)
+    chex.assert_trees_all_equal(jaxattn.load(tmp_path / "windows").weights(), model.weights())

@@ -102,7 +102,7 @@ def test_a_new_name_is_not_that_of_a_later_layer_which_stays():
 
 @pytest.mark.slow
 def test_a_folder_that_an_earlier_release_began_resumes(text, tmp_path, capsys, monkeypatch):
-    """It named the layers after what they had been, and its settings lack a key that layers have gained since."""
+    """It named the layers after what they had been, and its settings lack a digest and a layer's newer key."""
     model, out = checkpoint(tmp_path / "model"), tmp_path / "out"
     keys = ["train.length=24", "warm_up.steps=1", "warm_up.sequences=1", "full_layers=1"]
     arguments = ["retrofit", model, "--data", text, "--out", out, *keys]
@@ -118,6 +118,7 @@ def test_a_folder_that_an_earlier_release_began_resumes(text, tmp_path, capsys, 
     settings = json.loads((out / "warm-up/settings.json").read_text())
     settings["the new layers"] = {"full_attention": settings["the new layers"]["dsa"]}
     del settings["the new layers"]["full_attention"]["kv_from"]
+    del settings["the model's digest"]
     (out / "warm-up/settings.json").write_text(json.dumps(settings))
     assert command(capsys, *arguments) == output
 
