@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxattn.errors import InputError
+from jaxattn.layers.roles import dotted
 
 # By the path inside the layer, such as "mean_gate" or "router.entropy".
 SownScalars = dict[str, Float[Array, ""]]
@@ -53,7 +54,7 @@ def call_and_collect[Result](run: Callable[[Any], Result], layer: nnx.Module) ->
         value = variable.get_value()
         values = value if isinstance(value, tuple) else (value,)  # by default, `sow` appends to a tuple
         if values and all(map(_is_scalar, values)):
-            scalars[".".join(map(str, path))] = jax.lax.stop_gradient(jnp.array(values, jnp.float32).mean())
+            scalars[dotted(path)] = jax.lax.stop_gradient(jnp.array(values, jnp.float32).mean())
     return result, scalars
 
 

@@ -123,21 +123,26 @@ DEEPSEEK_V4 = Family(
 )
 
 
-def _read_kimi_linear(config: ConfigJson) -> Architecture:
-    config.allow_only("hidden_act", "silu")
-    config.allow_only("mla_use_nope", True)
-    nested = config.get("linear_attn_config") or {}  # where older files have these keys
-    kda = {
+def read_kda(config: ConfigJson) -> Tree:
+    """Returns the keys of a layer of Kimi Delta Attention."""
+    nested = config.get("linear_attn_config") or {}  # where its publishers have them
+    return {
         "kind": "kda",
         "heads": nested.get("num_heads") or config["linear_num_heads"],
         "head_dim": nested.get("head_dim") or config["linear_head_dim"],
         "conv_taps": nested.get("short_conv_kernel_size") or config["linear_conv_kernel_dim"],
     }
+
+
+def _read_kimi_linear(config: ConfigJson) -> Architecture:
+    config.allow_only("hidden_act", "silu")
+    config.allow_only("mla_use_nope", True)
+    nested = config.get("linear_attn_config") or {}  # where older files have this key
     full_layers = nested.get("full_attn_layers", range(5, config.depth + 1, 4))  # counted from 1
     default_types = [FULL if index + 1 in full_layers else LINEAR for index in config.layer_indices]
     layers = common.read_layer_types(config, default_types)
 
-    mixers = {LINEAR: kda, FULL: {"kind": "mla", "rope_fraction": 0, **read_latent_attention(config)}}
+    mixers = {LINEAR: read_kda(config), FULL: {"kind": "mla", "rope_fraction": 0, **read_latent_attention(config)}}
     experts = common.read_experts(config, count_routed_layers(config), "num_experts")
     return Architecture(mixers, layers, common.read_settings(config), experts, Names(recurrence="self_attn"))
 

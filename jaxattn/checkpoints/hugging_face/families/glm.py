@@ -79,13 +79,8 @@ GLM_DSA = Family(
 def _read_glm5_next(config: ConfigJson) -> Architecture:
     config.allow_only("index_kpool_always_select_tail", True)
     nested = config.get("linear_attn_config") or {}  # where its publisher has these keys
-    kda = {
-        "kind": "kda",
-        "heads": nested.get("num_heads") or config["linear_num_heads"],
-        "head_dim": nested.get("head_dim") or config["linear_head_dim"],
-        "conv_taps": nested.get("short_conv_kernel_size") or config["linear_conv_kernel_dim"],
-        "min_log_decay": nested.get("gate_lower_bound") or config["linear_lower_bound"],
-    }
+    min_log_decay = nested.get("gate_lower_bound") or config["linear_lower_bound"]
+    kda = deepseek.read_kda(config) | {"min_log_decay": min_log_decay}
     sparse = {
         "kind": "mla-dsa",
         **deepseek.read_latent_attention(config),
