@@ -33,6 +33,7 @@ from jaxattn.layers.sharing import Shared
 from jaxattn.layers.softmax_mixer import SoftmaxMixer, Variant
 from jaxattn.ops.backends import Backend
 from jaxattn.ops.blocks import contract
+from jaxattn.ops.sharding import gathered_for
 
 _NORM_EPS = 1e-6  # published models keep this, whatever their other norms have
 
@@ -146,13 +147,13 @@ class LatentAttention(SoftmaxMixer):
     def project(self, x: Activations, positions: Positions) -> tuple[PerHead, KeysValues]:
         """Returns the absorbed form's queries, and the one array that is the key and the value of all heads."""
         q, q_rope, latent, k_rope = self._compress(x, positions)
-        absorbed = contract("bthd,lhd->bthl", q, self._by_head(self.k_up)).astype(self.dtype)
+        absorbed = contract("bthd,lhd->bthl", q, self._by_head(self.k_up, x)).astype(self.dtype)
         queries = jnp.concatenate([absorbed, q_rope], axis=-1)
         cached = jnp.concatenate([latent, k_rope], axis=-1)
         return queries, (cached,)
 
     def output(self, attended: PerHead, x: Activations) -> Activations:
-        values = contract("bthl,lhd->bthd", attended[..., : self.latent_dim], self._by_head(self.v_up))
+        values = contract("bthl,lhd->bthd", attended[..., : self.latent_dim], self._by_head(self.v_up, x))
         return self._join(values.astype(self.dtype), x)
 
     def low_rank_query(self, x: Activations) -> Float[Array, "batch time rank"] | None:
@@ -174,8 +175,9 @@ class LatentAttention(SoftmaxMixer):
             joined = joined * show(self, "output_gate", jax.nn.sigmoid(self.gate(x)))
         return self.out(joined)
 
-    def _by_head(self, up: nnx.Linear) -> Float[Array, "latent heads dim"]:
-        return split_heads(up.kernel[...].astype(self.dtype), up.out_features // self.heads)
+    def _by_head(self, up: nnx.Linear, x: Activations) -> Float[Array, "latent heads dim"]:
+        kernel = gathered_for(up.kernel[...].astype(self.dtype), x)
+        return split_heads(kernel, up.out_features // self.heads)
 
     def head_axes(self, devices: int) -> dict[str, int]:
         """All heads share the latent, so every device has the whole cache."""

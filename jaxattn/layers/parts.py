@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxattn.errors import InputError
 from jaxattn.layers.roles import ParamRole, describe_parameters
-from jaxattn.ops.sharding import device_count, sharding_on_mesh_of, spec_of
+from jaxattn.ops.sharding import device_count, gathered_for, sharding_on_mesh_of, spec_of
 
 PerHead = Float[Array, "batch time _ _"]  # heads, then their channels
 Channels = Float[Array, "batch time channels"]
@@ -81,8 +81,10 @@ def projection(
 def _dot_general(
     x: Array, kernel: Array, dimensions: jax.lax.DotDimensionNumbers, *, out_sharding: Any = None, **keywords: Any
 ) -> Array:
-    """Where a mesh splits the channels that are summed, JAX must be told that every device gets the whole sum."""
+    """Multiplies `x` by a kernel that a mesh may split, for FSDP or by heads."""
+    kernel = gathered_for(kernel, x)
     if out_sharding is None and spec_of(kernel)[0] and spec_of(x)[-1]:
+        # The channels that are summed are split, so JAX must be told that every device gets the whole sum.
         out_sharding = sharding_on_mesh_of(x, *spec_of(x)[:-1])
     return jax.lax.dot_general(x, kernel, dimensions, out_sharding=out_sharding, **keywords)
 

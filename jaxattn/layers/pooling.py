@@ -16,6 +16,7 @@ from jaxattn.layers.parts import Channels, RMSNorm
 from jaxattn.layers.roles import ParamRole
 from jaxattn.layers.rope import Rope
 from jaxattn.layers.segments import positions
+from jaxattn.ops.sharding import gathered_for
 from jaxattn.ops.sparse.key_blocks import block_rows
 
 # The features of the tokens that each key is made from, and the position in its document at which its block starts.
@@ -133,7 +134,8 @@ class SoftmaxPooling(Pooling):
 
     def pool(self, spans: Spans, block_positions: BlockPositions) -> BlockKeys:
         values, gates = jnp.split(spans, 2, axis=-1)
-        gates = gates + jnp.tile(self.bias[...], (self.span // self.block, 1))
+        bias = gathered_for(self.bias[...], spans)
+        gates = gates + jnp.tile(bias, (self.span // self.block, 1))
         if self.span > self.block:
             has_block_before = block_positions[..., None, None] > 0
             values = self._overlapped(values, has_block_before, missing=0)

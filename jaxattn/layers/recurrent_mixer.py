@@ -24,6 +24,7 @@ from jaxattn.ops.backends import Backend
 from jaxattn.ops.blocks import contract
 from jaxattn.ops.checks import check_count
 from jaxattn.ops.recurrence.api import LogDecay
+from jaxattn.ops.sharding import gathered_for
 
 DecayInit = Literal["mamba", "spread"]
 _MEMORIES = 16, 1024  # the tokens in which the fastest and the slowest of spread heads fade to 1/e
@@ -183,14 +184,20 @@ class Decay(nnx.Module):
 
     def __call__(self, x: Float[Array, "batch time dt"]) -> tuple[Float[Array, "..."], LogDecay]:
         """Returns `dt` and the log decay."""
-        x = x.astype(jnp.float32).reshape(*x.shape[:2], *self.step_bias.shape)
-        dt = jax.nn.softplus(x + self.step_bias[...])
-        return dt, -jnp.exp(self.log_rate[...]) * dt
+        rate, step = self._rate_and_step(x)
+        dt = jax.nn.softplus(step)
+        return dt, -rate * dt
 
     def bounded(self, x: Float[Array, "batch time dt"], least: float) -> LogDecay:
         """Returns GLM-5.3's log decay, `least * sigmoid(exp(A_log) * (input + dt_bias))`."""
+        rate, step = self._rate_and_step(x)
+        return least * jax.nn.sigmoid(rate * step)
+
+    def _rate_and_step(self, x: Float[Array, "batch time dt"]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """Returns `exp(A_log)` and `input + dt_bias`."""
         x = x.astype(jnp.float32).reshape(*x.shape[:2], *self.step_bias.shape)
-        return least * jax.nn.sigmoid(jnp.exp(self.log_rate[...]) * (x + self.step_bias[...]))
+        rate = jnp.exp(gathered_for(self.log_rate[...], x))
+        return rate, x + gathered_for(self.step_bias[...], x)
 
     def start_bounded(self, least: float) -> None:
         """Sets the weights so that `bounded` starts at the decays that were drawn. As they are, it would saturate."""

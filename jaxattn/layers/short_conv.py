@@ -11,7 +11,7 @@ from jaxattn.layers.parts import Channels
 from jaxattn.layers.roles import ParamRole
 from jaxattn.layers.segments import padding, positions
 from jaxattn.layers.sequence_parallel import SequenceShard
-from jaxattn.ops.sharding import sharded_like
+from jaxattn.ops.sharding import gathered_for, sharded_like
 
 # The last inputs, which the next token's filter still covers.
 Tail = Float[Array, "batch taps-1 channels"]
@@ -53,8 +53,9 @@ class ShortConvolution(nnx.Module):
         reach = self.tail_shape[0]
         length = joined.shape[1] - reach
         bias = 0 if self.bias is None else self.bias[...]
-        out = self.kernel[-1] * joined[:, reach:] + bias
+        kernel = gathered_for(self.kernel[...], joined)
+        out = kernel[-1] * joined[:, reach:] + bias
         for tap in range(reach):
             in_document = earlier_tokens >= reach - tap
-            out += self.kernel[tap] * jnp.where(in_document, joined[:, tap : tap + length], 0)
+            out += kernel[tap] * jnp.where(in_document, joined[:, tap : tap + length], 0)
         return out.astype(joined.dtype)

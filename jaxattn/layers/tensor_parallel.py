@@ -12,7 +12,7 @@ def shard_heads[Module: nnx.Module](module: Module, axis: str) -> Module:
     """Returns a copy of a layer, or of a model, in which an axis of the current mesh splits every mixer's heads.
 
     The weights keep their names, shapes and values, so a checkpoint doesn't depend on the mesh. Those that all heads
-    share, and those outside the mixers, stay where they are. Under `jit`, a device builds only its own part.
+    share, and those outside the mixers, stay where they are.
 
     Args:
         module: A mixer, or any NNX module that holds some.

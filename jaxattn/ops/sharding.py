@@ -28,9 +28,11 @@ def spec_of(x: Array) -> tuple[MeshAxes, ...]:
 
 def device_count(x: Array, axis: int) -> int:
     """Returns the number of parts into which an explicit mesh splits this axis of the array."""
-    mesh_axes = spec_of(x)[axis] or ()
-    names = (mesh_axes,) if isinstance(mesh_axes, str) else mesh_axes
-    return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in names)
+    return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in _names(spec_of(x)[axis]))
+
+
+def _names(mesh_axes: MeshAxes) -> tuple[str, ...]:
+    return (mesh_axes,) if isinstance(mesh_axes, str) else mesh_axes or ()
 
 
 def sharding_on_mesh_of(x: Array, *spec: MeshAxes) -> jax.NamedSharding | None:
@@ -47,11 +49,26 @@ def sharded_like(x: Array, model: Array) -> Array:
     return jax.sharding.reshard(x, jax.typeof(model).sharding)
 
 
+def gathered_for(weight: Array, x: Array) -> Array:
+    """Returns the weight, whole along the mesh axes that split the batch of `x`. FSDP stores it split along those."""
+    batch_axes = set(_names(spec_of(x)[0]))
+    if not any(batch_axes.intersection(_names(mesh_axes)) for mesh_axes in spec_of(weight)):
+        return weight
+    spec = [tuple(name for name in _names(mesh_axes) if name not in batch_axes) for mesh_axes in spec_of(weight)]
+    return jax.sharding.reshard(weight, sharding_on_mesh_of(weight, *spec))
+
+
 def on_each_shard(run: Callable[[Any], Any], call: Any) -> Any:
     """Returns `run(call)`, where each device runs the part of the call that it holds."""
     split_arrays = [x for x in jax.tree.leaves(call) if any(spec_of(x))]
     if not split_arrays:
         return run(call)
+    if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(call)):
+        # JAX can't differentiate one `shard_map` inside another that tracks what varies.
+        raise ValueError(
+            "the op's arrays are split over an explicit axis, inside a jax.shard_map over other axes; "
+            "give that shard_map check_vma=False"
+        )
     mesh = jax.typeof(split_arrays[0]).sharding.mesh
     batch_axes = next((spec_of(x)[0] for x in split_arrays if spec_of(x)[0]), None)
     head_axes, devices = _split_of_heads(call)

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxattn import layers
 from jaxattn.errors import InputError
+from jaxattn.layers.mixer import MIXERS
 from jaxattn.ops.sharding import spec_of
 from tests.four_devices import on_four_devices, run_and_find_gathers
 from tests.models import KINDS, relative_error, tiny_layer
@@ -27,11 +28,26 @@ def train_and_decode(layer, x, segment_ids, seq_lengths):
     return y, gradients, prompt, step, cache
 
 
-def compare_with_one_device(kind, keywords, mesh_shape=(2, 2), most_gathered=0):
-    layer = tiny_layer(kind, **{"heads": 4} | keywords)
+def split_over_data_too(weight, which=0):
+    """As FSDP does, along one of a matrix's axes that are still whole."""
+    spec = list(spec_of(weight))
+    whole_axes = [axis for axis, size in enumerate(weight.shape) if spec[axis] is None and size % 2 == 0]
+    if weight.ndim > 1 and whole_axes:
+        spec[whole_axes[which]] = "data"
+    return jax.sharding.reshard(weight, jax.P(*spec))
+
+
+def compare_with_one_device(kind, keywords, mesh_shape=(2, 2), most_gathered=0, fsdp=False):
+    sizes = {"heads": 4}
+    if "indexer" in MIXERS[kind].auxiliary:
+        # Of the default two channels a LayerNorm leaves only two keys, and rounding would choose among their copies.
+        sizes["index_dim"] = 8
+    layer = tiny_layer(kind, **sizes | keywords)
     expected = jax.jit(train_and_decode)(layer, X, IDS, SEQ_LENGTHS)
     with jax.set_mesh(jax.make_mesh(mesh_shape, ("data", "model"))):
         split = layers.shard_heads(jax.device_put(layer, jax.P()), "model")
+        if fsdp:
+            split = jax.tree.map(split_over_data_too, split)
         arguments = jax.device_put((X, IDS, SEQ_LENGTHS), jax.P("data"))
         found, gathers = run_and_find_gathers(train_and_decode, split, *arguments)
     assert max(gathers, default=0) <= most_gathered, gathers
@@ -78,6 +94,32 @@ def test_options(kind, keywords, mesh_shape):
 def test_only_a_key_head_that_devices_share_is_sent_to_them(kind, keywords):
     one_head_of_a_sequence = X.shape[1] * 4
     on_four_devices(compare_with_one_device, kind, keywords, (2, 2), one_head_of_a_sequence)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["kda", "mla"])
+def test_matrices_may_also_be_split_along_the_batchs_axis(kind):
+    weights, _ = on_four_devices(compare_with_one_device, kind, {}, (2, 2), np.inf, True)
+    assert weights == 1 / 4
+
+
+def trace_with_fsdp(kind, splits_heads, which):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        layer = jax.device_put(tiny_layer(kind, heads=4), jax.P())
+        if splits_heads:
+            layer = layers.shard_heads(layer, "model")
+        layer = jax.tree.map(lambda weight: split_over_data_too(weight, which), layer)
+        arguments = jax.device_put((X, IDS, SEQ_LENGTHS), jax.P("data"))
+        y, (gradients, _), *_ = jax.eval_shape(train_and_decode, layer, *arguments)
+    assert spec_of(y) == ("data", None, None)
+    assert list(map(spec_of, jax.tree.leaves(gradients))) == list(map(spec_of, jax.tree.leaves(layer)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("splits_heads", "which"), [(True, 0), (False, -1)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_traces_with_fsdp_and_its_gradients_are_split_as_its_weights(kind, splits_heads, which):
+    on_four_devices(trace_with_fsdp, kind, splits_heads, which)
 
 
 @pytest.mark.slow

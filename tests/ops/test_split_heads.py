@@ -109,6 +109,32 @@ def test_key_heads_that_are_too_few_to_split_are_shared(op, heads, key_heads, me
     on_four_devices(compare_with_one_device, op, "reference", heads, key_heads, mesh_shape)
 
 
+def compare_inside_a_shard_map_over_the_batch(op):
+    x = inputs(4, 2)
+    run = functools.partial(both_passes, op, "xla")
+    expected_out, expected_gradients = jax.jit(run)(x)
+
+    def inside(x, check_vma):
+        specs = {name: jax.P() if name == "sink_logits" else jax.P("data") for name in x}
+        keywords = {"in_specs": (specs,), "out_specs": jax.P("data"), "axis_names": {"data"}, "check_vma": check_vma}
+        mapped = jax.shard_map(functools.partial(OPS[op], backend="xla"), **keywords)
+        out, pull_back = jax.vjp(lambda floats: mapped(x | floats), {name: x[name] for name in expected_gradients})
+        return out, pull_back(out)[0]
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        x = split(x, 2)
+        with pytest.raises(ValueError, match="give that shard_map check_vma=False"):
+            jax.eval_shape(functools.partial(inside, check_vma=True), x)
+        found, gathers = run_and_find_gathers(functools.partial(inside, check_vma=False), x)
+    assert_close(found, (expected_out, expected_gradients), 1e-5)
+    assert not gathers, gathers
+
+
+@pytest.mark.parametrize("op", ["attention", "delta_rule", "sparse"])
+def test_heads_stay_split_inside_a_shard_map_over_another_axis(op):
+    on_four_devices(compare_inside_a_shard_map_over_the_batch, op)
+
+
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(
     ("op", "backend"),
