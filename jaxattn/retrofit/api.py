@@ -221,12 +221,13 @@ class Retrofit:
 
     def _start(self, weights: Weights) -> None:
         """Notes what the warm-up depends on, or refuses a folder that was begun with other settings."""
+        model_digest = self._start_digests["fine-tuned"]
         wanted = {f"warm_up.{key}": value for key, value in self._settings.model_dump().items()} | {
             "train.length": self._all.train.length,
             "train.packed": self._all.train.packed,
             "the indexers": {name: list(weight.shape) for name, weight in self._abstract.weights().items()},
             "the model's weights": checksums({"weights": weights}),
-            migrate.MODEL_DIGEST: self._start_digests["fine-tuned"],
+            migrate.MODEL_DIGEST: model_digest,
             "the training text": (self._spec.digests.data or {}).get("train"),
             "full_layers": self._retrofit.full_layers and [self._retrofit.full_layers, self._retrofit.choice_tokens],
         }
@@ -234,7 +235,7 @@ class Retrofit:
             wanted[migrate.NEW_LAYERS] = self._all.on_any_device().model_dump()["mixers"]
         path = self._kept / "settings.json"
         if path.exists():
-            stored = migrate.warm_up_settings(read_json(path), self._all, wanted[migrate.MODEL_DIGEST])
+            stored = migrate.warm_up_settings(read_json(path), self._all, model_digest)
             changed = [key for key in wanted if stored.get(key) != wanted[key]]
             if changed:
                 raise InputError(f"{self._kept} differs in {' and '.join(changed)}; choose another --out")
