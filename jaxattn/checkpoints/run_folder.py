@@ -132,6 +132,7 @@ class RunFolder:
 
         Any step of training changes their checksums. An edit need not, so a model that was saved has its own digest.
         """
+        # They are read in either case, so that a missing or damaged checkpoint raises.
         of_checksums = self.checkpoints().weights_digest(self.latest_step() if step is None else step)
         return self.record().weights or of_checksums
 

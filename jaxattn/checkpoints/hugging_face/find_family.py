@@ -11,6 +11,7 @@ from jaxattn.checkpoints.hugging_face.rope_parameters import write_rope
 from jaxattn.config.model import ModelConfig
 from jaxattn.errors import InputError
 from jaxattn.layers.mask import Mask
+from jaxattn.layers.roles import dotted
 from jaxattn.layers.rope import Rope
 from jaxattn.model.decoder import Model
 
@@ -120,7 +121,7 @@ def traits_of(config: ModelConfig, model: Model) -> Traits:
     for path, module in nnx.iter_modules(model):
         if module is model:
             continue
-        prefix = ".".join(map(str, path))
+        prefix = dotted(path)
         for name, attribute in vars(module).items():
             trait = _comparable(attribute)
             if trait is not None and name not in _IRRELEVANT and not name.startswith("_"):
